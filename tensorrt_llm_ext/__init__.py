@@ -1,0 +1,8 @@
+"""An overlay for TensorRT-LLM's PyTorch executor. Import it before `LLM(...)`; that is all."""
+
+from .overlay import install, status, uninstall
+
+__version__ = "0.1.0"
+__all__ = ["install", "status", "uninstall"]
+
+install()

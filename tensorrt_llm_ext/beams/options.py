@@ -1,0 +1,119 @@
+"""A beam request's settings, read from `SamplingParams` of either host."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..telemetry import warn_once
+
+#: Sampling fields that beam search ignores, with the values that count as unset.
+_IGNORED_WITH_BEAMS = {
+    "top_k": (0,),
+    "top_p": (1,),
+    "min_p": (0,),
+    "top_p_min": (0,),
+    "top_p_decay": (),
+    "top_p_reset_ids": (),
+    "seed": (),
+}
+
+
+class EarlyStopping(enum.IntEnum):
+    HEURISTIC = 0  # `False` in transformers
+    WHEN_POOL_IS_FULL = 1  # `True`
+    NEVER = 2  # "never"
+
+
+@dataclass(frozen=True)
+class SearchOptions:
+    #: Rows that the request takes in a forward pass, and the size of its pool of finished hypotheses.
+    width: int
+    #: How many hypotheses it returns.
+    returned: int
+    end_id: int | None = None
+    stop_token_ids: tuple[int, ...] = ()
+    stop_strings: tuple[str, ...] = ()
+    length_penalty: float = 0.0
+    early_stopping: EarlyStopping = EarlyStopping.WHEN_POOL_IS_FULL
+    diversity_rate: float = 0.0
+    temperature: float = 1.0
+    #: False when the rows that reach the step already hold the scores to rank by.
+    normalize: bool = True
+    #: Live beams after each step, the last entry repeating. Empty means `width` throughout.
+    width_schedule: tuple[int, ...] = ()
+    #: As `SamplingParams.logprobs`.
+    logprobs: int | None = None
+    include_prompt: bool = False
+
+    @property
+    def ending_ids(self) -> tuple[int, ...]:
+        end = () if self.end_id is None else (self.end_id,)
+        return tuple(dict.fromkeys(end + self.stop_token_ids))
+
+    @property
+    def candidates_per_beam(self) -> int:
+        """Enough that a full set of beams goes on even if every ending token ranks at the top."""
+        return max(2, 1 + len(self.ending_ids))
+
+    def live_width(self, step: int) -> int:
+        schedule = self.width_schedule
+        return schedule[min(step, len(schedule) - 1)] if schedule else self.width
+
+
+def beam_width(params: Any) -> int:
+    """The rows that a request with these `SamplingParams` takes in a forward pass."""
+    if not params.use_beam_search:
+        return 1
+    return max(params.best_of or params.n, *(params.beam_width_array or [1]))
+
+
+def search_options(params: Any) -> SearchOptions:
+    """Reads `SamplingParams` whose `beam_width` is above 1. Raises `ValueError` for a bad value."""
+    for name, neutral in _IGNORED_WITH_BEAMS.items():
+        if getattr(params, name, None) not in (None, *neutral):
+            warn_once(f"{name} has no effect with beam search")
+    _check(params)
+    stop_strings = [params.stop] if isinstance(params.stop, str) else params.stop or []
+    has_end = not params.ignore_eos and params.end_id is not None and params.end_id >= 0
+    return SearchOptions(
+        width=beam_width(params),
+        returned=params.n,
+        end_id=params.end_id if has_end else None,
+        stop_token_ids=() if params.ignore_eos else tuple(params.stop_token_ids or ()),
+        stop_strings=tuple(stop_strings),
+        length_penalty=float(params.length_penalty or 0),
+        early_stopping=EarlyStopping(1 if params.early_stopping is None else min(params.early_stopping, 2)),
+        diversity_rate=float(params.beam_search_diversity_rate or 0),
+        temperature=float(params.temperature or 1),
+        width_schedule=tuple(params.beam_width_array or ()),
+        logprobs=params.logprobs,
+        include_prompt=not params.exclude_input_from_output,
+    )
+
+
+def check_width(width: int, max_beam_width: int) -> None:
+    if width > max_beam_width:
+        raise ValueError(
+            f"Request beam width {width} is above max_beam_width {max_beam_width}. "
+            f"Lower the request's width, or start the engine with max_beam_width={width}."
+        )
+
+
+def _check(params: Any) -> None:
+    for name in ("length_penalty", "beam_search_diversity_rate", "temperature"):
+        value = getattr(params, name)
+        if value is not None and not (math.isfinite(value) and abs(value) < 1e30):
+            raise ValueError(f"{name} must be a finite number, got {value}")
+    for name, lowest in (("n", 1), ("early_stopping", 0), ("logprobs", 0)):
+        value = getattr(params, name)
+        if value is not None and not (isinstance(value, int) and value >= lowest):
+            raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
+    for name, lowest in (("beam_width_array", 1), ("stop_token_ids", 0)):
+        for value in getattr(params, name) or ():
+            if not (isinstance(value, int) and lowest <= value < 2**31):
+                raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {value!r}")
+    if params.stop == "" or (isinstance(params.stop, list) and "" in params.stop):
+        raise ValueError("stop must not hold an empty string: every text contains it")

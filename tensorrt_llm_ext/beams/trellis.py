@@ -1,0 +1,112 @@
+"""One request's steps on the host, and the hypotheses that they spell."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from . import news
+from .news import Ending
+from .options import SearchOptions
+
+
+class Path(NamedTuple):
+    tokens: list[int]
+    #: The beam whose logits each token was chosen from.
+    sources: list[int]
+    log_probs: list[float]
+
+
+@dataclass
+class Hypothesis:
+    """A sequence that has ended, or with `Ending.NONE` a live one."""
+
+    _steps: list[np.ndarray]
+    length: int
+    last_token: int
+    last_source: int
+    cumulative_logprob: float
+    #: What hypotheses are ranked by: `cumulative_logprob` with the length penalty.
+    score: float
+    ending: Ending
+
+    @functools.cached_property
+    def path(self) -> Path:
+        tokens, sources, totals = [self.last_token], [self.last_source], [self.cumulative_logprob]
+        for step in reversed(self._steps[: self.length - 1]):
+            beam = sources[-1]
+            tokens.append(step.item(news.TOKEN, beam))
+            sources.append(step.item(news.SOURCE, beam))
+            totals.append(step.view(np.float32).item(news.SCORE, beam))
+        return Path(tokens[::-1], sources[::-1], np.diff([0.0, *totals[::-1]]).tolist())
+
+
+class Trellis:
+    """Appending a step costs the same at any length; histories are worked out only when asked for."""
+
+    def __init__(self, options: SearchOptions) -> None:
+        self._options = options
+        #: One block of news [FIELDS, width] per step.
+        self.steps: list[np.ndarray] = []
+        #: The best finished hypotheses, best first.
+        self.pool: list[Hypothesis] = []
+        self._histories = np.zeros((options.width, 0), dtype=np.int32)
+
+    def append(self, step: np.ndarray, some_ended: bool) -> None:
+        self.steps.append(step)
+        if some_ended:
+            fields = step[[news.END_KIND, news.END_TOKEN, news.END_SOURCE]].tolist()
+            totals = step[news.END_SCORE].view(np.float32).tolist()
+            for kind, token, source, total in zip(*fields, totals, strict=True):
+                if kind:
+                    self.pool.append(self._hypothesis(token, source, total, Ending(kind)))
+            self.pool = _ranked(self.pool)[: self._options.width]
+
+    def newest(self) -> tuple[list[int], list[int], list[bool]]:
+        """The last step's token, source and liveness, per beam."""
+        step = self.steps[-1]
+        return step[news.TOKEN].tolist(), step[news.SOURCE].tolist(), self._alive().tolist()
+
+    def histories(self) -> np.ndarray:
+        """Each beam's generated tokens, [width, steps]."""
+        for step in self.steps[self._histories.shape[1] :]:
+            self._histories = np.column_stack((self._histories[step[news.SOURCE]], step[news.TOKEN]))
+        return self._histories
+
+    def live(self) -> list[Hypothesis]:
+        if not self.steps:
+            return []
+        totals = self.steps[-1][news.SCORE].view(np.float32).tolist()
+        return [
+            self._hypothesis(token, source, total, Ending.NONE)
+            for token, source, alive, total in zip(*self.newest(), totals, strict=True)
+            if alive
+        ]
+
+    def best_so_far(self) -> list[Hypothesis]:
+        """Finished and live hypotheses together, best first."""
+        return _ranked(self.pool + self.live())
+
+    def shared_length(self) -> int:
+        """How many first tokens all live and finished hypotheses share. No later step can change those."""
+        live = self.histories()[self._alive()]
+        agreed = (live == live[0]).all(axis=0)  # [steps]
+        for hypothesis in self.pool:
+            agreed[: hypothesis.length] &= live[0, : hypothesis.length] == hypothesis.path.tokens
+        return len(agreed) if agreed.all() else int(agreed.argmin())
+
+    def _alive(self) -> np.ndarray:
+        return self.steps[-1][news.SCORE].view(np.float32) > -np.inf
+
+    def _hypothesis(self, token: int, source: int, total: float, ending: Ending) -> Hypothesis:
+        length = len(self.steps)
+        with np.errstate(all="ignore"):  # in float32, as the device ranks its pool
+            score = float(np.float32(total) / np.float32(length) ** np.float32(self._options.length_penalty))
+        return Hypothesis(self.steps, length, token, source, total, score, ending)
+
+
+def _ranked(hypotheses: list[Hypothesis]) -> list[Hypothesis]:
+    return sorted(hypotheses, key=lambda hypothesis: -hypothesis.score)

@@ -1,0 +1,100 @@
+"""Applies the patches once `tensorrt_llm` is imported, whether that is before or after the overlay."""
+
+from __future__ import annotations
+
+import os
+import threading
+from pathlib import Path
+from types import ModuleType
+
+import wrapt
+
+from ..telemetry import warn_once
+from .ledger import Ledger
+from .patch import Finding, Patch, State
+from .plan import all_patches, assess
+from .report import Status
+from .source import SourceTree
+
+UPSTREAM = "tensorrt_llm"
+
+_lock = threading.RLock()
+_ledger = Ledger(UPSTREAM)
+_wanted = False
+_status: Status | None = None
+
+
+def install() -> None:
+    """Patches `tensorrt_llm` now if it is imported, and else as soon as it is. A second call does nothing."""
+    global _wanted
+    with _lock:
+        if _wanted:
+            return
+        _wanted = True
+    wrapt.register_post_import_hook(_attach, UPSTREAM)
+
+
+def uninstall() -> None:
+    """Restores every attribute that the overlay replaced. Shut its engines down first."""
+    global _wanted, _status
+    with _lock:
+        _ledger.undo()
+        _wanted, _status = False, None
+
+
+def is_installed() -> bool:
+    return _wanted
+
+
+def status() -> Status:
+    """The state of each patch in this process."""
+    if _status is not None:
+        return Status(_status)
+    finding = Finding(State.PENDING, f"{UPSTREAM} is not imported")
+    if not _wanted:
+        finding = Finding(State.DISABLED, "the overlay is uninstalled")
+    return Status({patch.name: finding for patch in all_patches()})
+
+
+def disabled_names(patches: list[Patch]) -> set[str]:
+    names = {name.strip() for name in os.environ.get("TLLM_EXT_DISABLE", "").split(",")} - {""}
+    known = [patch.name for patch in patches]
+    if unknown := names.difference(known):
+        # A misspelt name would leave on what the operator meant to switch off.
+        raise ValueError(
+            f"TLLM_EXT_DISABLE names no such patch: {', '.join(sorted(unknown))}. "
+            f"The patches are: {', '.join(known)}"
+        )
+    return names
+
+
+def _attach(upstream: ModuleType) -> None:
+    global _status
+    with _lock:
+        if not _wanted or _status is not None:
+            return
+        try:
+            _status = _apply_all(SourceTree(Path(upstream.__path__[0])))
+        except BaseException:
+            uninstall()
+            raise
+
+
+def _apply_all(tree: SourceTree) -> Status:
+    patches = all_patches()
+    disabled = disabled_names(patches)
+    found = Status()
+    for patch in patches:
+        found[patch.name] = assess(patch, tree, found, disabled)
+        if found[patch.name].state is State.APPLIED:
+            try:
+                _ledger.apply(patch)
+            except Exception as error:
+                found[patch.name] = Finding(State.UNSUPPORTED, f"{type(error).__name__}: {error}")
+    if unsupported := found.named(State.UNSUPPORTED):
+        reasons = "".join(f"\n  {name}: {found[name].reason}" for name in unsupported)
+        message = f"tensorrt_llm_ext cannot apply these patches to this TensorRT-LLM:{reasons}"
+        if os.environ.get("TLLM_EXT_STRICT") == "1":
+            raise RuntimeError(message)
+        warn_once(message)
+    return found

@@ -1,0 +1,26 @@
+"""The patch states, as users read them."""
+
+from __future__ import annotations
+
+from .patch import Finding, State
+
+
+class Status(dict[str, Finding]):
+    """Each patch's state and its reason, by the patch's name. Prints as a table."""
+
+    def named(self, state: State) -> list[str]:
+        return [name for name, finding in self.items() if finding.state is state]
+
+    def summary(self) -> str:
+        """All the states on one line."""
+        return "; ".join(
+            f"{state.value}: {', '.join(names)}" for state in State if (names := self.named(state))
+        )
+
+    def __str__(self) -> str:
+        rows = [("patch", "state", "reason")]
+        rows += [(name, finding.state.value, finding.reason) for name, finding in self.items()]
+        name_width, state_width = (max(len(row[column]) for row in rows) for column in (0, 1))
+        return "\n".join(
+            f"{name:{name_width}}  {state:{state_width}}  {reason}".rstrip() for name, state, reason in rows
+        )
