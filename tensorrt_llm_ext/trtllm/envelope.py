@@ -1,0 +1,35 @@
+"""Carries a request's extra settings from the worker that receives it to every rank.
+
+Upstream broadcasts a fixed list of Python attributes and drops any other. Its logits processors are on that
+list, so our objects ride among them, and each rank takes them out again when it admits the request.
+"""
+
+from __future__ import annotations
+
+import copy
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+
+
+def enclose(request: Any, item: object, **changes: Any) -> Any:
+    """A copy of a `GenerationRequest` that carries `item`, with `changes` made to its `SamplingParams`.
+
+    The caller's objects stay as they are: the result that it holds reads them.
+    """
+    request = copy.copy(request)
+    params = request.sampling_params = copy.copy(request.sampling_params)
+    for name, value in changes.items():
+        setattr(params, name, value)
+    carried = params.logits_processor or []
+    params.logits_processor = [*(carried if isinstance(carried, list) else [carried]), item]
+    return request
+
+
+def take(request: Any, kind: type[Item]) -> Item | None:
+    """Removes the item of that type from an `LlmRequest`, and returns it."""
+    carried = request.py_logits_post_processors or []
+    item = next((item for item in carried if isinstance(item, kind)), None)
+    if item is not None:
+        request.py_logits_post_processors = [other for other in carried if other is not item] or None
+    return item

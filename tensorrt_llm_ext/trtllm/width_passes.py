@@ -1,0 +1,112 @@
+"""Runs each forward pass at the width of its generation requests, rather than at `max_beam_width`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from tensorrt_llm._torch.pyexecutor.cuda_graph_runner import CUDA_GRAPH_DUMMY_REQUEST_ID
+
+from .swap import Swapped
+
+
+def graph_widths(max_beam_width: int) -> set[int]:
+    """The widths that get CUDA graphs. Others run eagerly, since each width costs start-up time and memory."""
+    setting = os.environ.get("TLLM_EXT_GRAPH_WIDTHS")
+    if setting is None:
+        return {1, max_beam_width}
+    words = [word.strip() for word in setting.split(",") if word.strip()]
+    if not all(word.isdecimal() and int(word) > 0 for word in words):
+        raise ValueError(f"TLLM_EXT_GRAPH_WIDTHS must list positive integers, such as 1,4,8; got {setting!r}")
+    return {width for width in map(int, words) if width <= max_beam_width}
+
+
+def pass_width(batch: Any) -> int:
+    return batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else 1
+
+
+class WidthPasses:
+    """Belongs to one executor: its graphs and padding requests live in that executor's cache."""
+
+    def __init__(self, engine: Any) -> None:
+        self._graph_widths = graph_widths(engine.max_beam_width)
+        #: By width: the batch sizes that have a graph, ascending, and the request that pads up to them.
+        self.graph_sizes: dict[int, list[int]] = {}
+        self.padding_requests: dict[int, Any] = {}
+        self._warm_up_width = 1
+        # Attention reads the table as packed memory, and graphs hold its address: so one buffer, many views.
+        table = engine.cache_indirection_attention
+        batch_size, max_width, length = table.shape
+        self.tables = {
+            width: table.view(-1)[: batch_size * width * length].view(batch_size, width, length)
+            for width in range(1, max_width + 1)
+        }
+
+    def graphs_at(self, engine: Any, width: int) -> Swapped:
+        """Round `forward`: the graph runner sees this width's graphs alone, and captures no others."""
+        sizes = self.graph_sizes.get(width, [])
+        padding_request = self.padding_requests.get(width)
+        return Swapped(
+            engine.cuda_graph_runner,
+            max_beam_width=width,
+            supported_batch_sizes=sizes,
+            max_supported_batch_size=sizes[-1] if sizes else 0,
+            padding_dummy_request=padding_request,
+            padding_enabled=padding_request is not None,
+        )
+
+    @contextlib.contextmanager
+    def inputs_for(self, engine: Any, batch: Any) -> Iterator[None]:
+        """Round `_prepare_tp_inputs`. Not round `forward`, which sizes the attention metadata on first use."""
+        width, requests = pass_width(batch), batch.generation_requests
+        table = self.tables[width]
+        with Swapped(engine, max_beam_width=width, cache_indirection_attention=table):
+            yield
+        if width > 1 and requests[-1].is_cuda_graph_dummy:
+            # Padding rows hold what a pass of another width left there, which may be out of range at this one.
+            table[requests.index(requests[-1]) : len(requests)].zero_()
+
+    def warm_up_requests(self, engine: Any) -> Swapped:
+        """Round the functions that make warm-up requests."""
+        return Swapped(engine, max_beam_width=self._warm_up_width)
+
+    def capture_graphs(self, engine: Any, resource_manager: Any, capture: Callable[[], None]) -> None:
+        """`capture` is upstream's loop over `engine._cuda_graph_batch_sizes`."""
+        runner = engine.cuda_graph_runner
+        shapes = [
+            (size, width)
+            for width in self._graph_widths
+            for size in engine._cuda_graph_batch_sizes
+            if size * width <= engine.max_num_tokens
+        ]
+        with torch.inference_mode():
+            engine.cache_indirection_attention.zero_()
+        # The graphs share a workspace that moves when it grows, so the largest must come first.
+        for size, width in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]), reverse=True):
+            with (
+                Swapped(self, graph_sizes={width: [size]}, _warm_up_width=width),
+                Swapped(engine, _cuda_graph_batch_sizes=[size]),
+            ):
+                capture()
+        captured = {(key[0], key[-1]) for key in runner.graphs}  # upstream skips what the cache can't hold
+        for size, width in sorted(captured):
+            self.graph_sizes.setdefault(width, []).append(size)
+        if runner.padding_enabled:
+            self._add_padding_requests(
+                engine, resource_manager.get_resource_manager(engine.kv_cache_manager_key)
+            )
+
+    def _add_padding_requests(self, engine: Any, cache: Any) -> None:
+        # Made now, not on first use: later they would take blocks that the scheduler has promised to others.
+        for width, sizes in sorted(self.graph_sizes.items()):
+            has_gaps = len(sizes) < sizes[-1]
+            if has_gaps and cache.get_num_free_blocks() > width:
+                request_id = CUDA_GRAPH_DUMMY_REQUEST_ID - (width - 1)
+                (request,) = cache.add_dummy_requests(
+                    [request_id], is_gen=True, use_mrope=engine.use_mrope, max_beam_width=width
+                )
+                request.is_cuda_graph_dummy = True
+                self.padding_requests[width] = request
