@@ -27,6 +27,10 @@ class Rows:
     def __len__(self) -> int:
         return len(self.positions)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Rows:
+        """Nothing writes to rows, so the samples of one request (`n` above 1) share them."""
+        return self
+
     def chunk(self, begin: int, end: int, offset: int = 0) -> Rows:
         """The rows of prompt positions [begin, end), placed as if `begin` were at `offset`. A view."""
         first, last = np.searchsorted(self.positions, (begin, end))
