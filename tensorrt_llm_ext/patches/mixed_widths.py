@@ -19,7 +19,7 @@ PATCH = Patch(
             mentions=("micro_batch_scheduler",),
         ),
         Seam(
-            "_torch.pyexecutor.scheduler:MicroBatchScheduler.schedule",
+            "_torch.pyexecutor.scheduler:BindMicroBatchScheduler.schedule",
             ("active_requests", "inflight_request_ids"),
         ),
         Seam("_torch.pyexecutor.cuda_graph_runner:CUDA_GRAPH_DUMMY_REQUEST_ID"),

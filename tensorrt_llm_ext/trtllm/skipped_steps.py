@@ -10,7 +10,8 @@ from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequestState
 def note_skipped_steps(executor: Any, batch: Any) -> None:
     """Call after scheduling, and before the loop sorts the batch by `py_batch_idx`."""
     previous = executor.previous_batch  # None without overlap, and under pipeline parallelism
-    if previous is None or executor.model_engine.spec_config is not None:
+    # Drafters, and attention data parallelism with its put-off updates, use the index in their own ways.
+    if previous is None or executor.model_engine.spec_config is not None or executor.enable_attention_dp:
         return
     runs = {request.py_request_id for request in batch.generation_requests}
     for request in previous.all_requests:

@@ -14,7 +14,7 @@ from .swap import Swapped
 
 
 def graph_widths(max_beam_width: int) -> set[int]:
-    """The widths that get CUDA graphs. Others run eagerly, since each width costs start-up time and memory."""
+    """The widths that get CUDA graphs. Others run eagerly: each costs start-up time and memory."""
     setting = os.environ.get("TLLM_EXT_GRAPH_WIDTHS")
     if setting is None:
         return {1, max_beam_width}
@@ -60,13 +60,13 @@ class WidthPasses:
 
     @contextlib.contextmanager
     def inputs_for(self, engine: Any, batch: Any) -> Iterator[None]:
-        """Round `_prepare_tp_inputs`. Not round `forward`, which sizes the attention metadata on first use."""
+        """Round `_prepare_tp_inputs`. Not round `forward`, which sizes attention's metadata on first use."""
         width, requests = pass_width(batch), batch.generation_requests
         table = self.tables[width]
         with Swapped(engine, max_beam_width=width, cache_indirection_attention=table):
             yield
         if width > 1 and requests[-1].is_cuda_graph_dummy:
-            # Padding rows hold what a pass of another width left there, which may be out of range at this one.
+            # Padding rows hold what a pass of another width left there, which may be out of range now.
             table[requests.index(requests[-1]) : len(requests)].zero_()
 
     def warm_up_requests(self, engine: Any) -> Swapped:

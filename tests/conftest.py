@@ -1,0 +1,48 @@
+import pytest
+
+pytest.register_assert_rewrite("tests.harness")
+
+from tests.harness import hosts  # noqa: E402
+from tests.harness.engines import EnginePool  # noqa: E402
+
+pytest_plugins = ["tests.harness.summary"]
+
+RANKS = {
+    "tp2": {"tensor_parallel_size": 2},
+    "pp2": {"pipeline_parallel_size": 2},
+    "tp2pp2": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
+}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "covers(*patches): the patches that this test shows on several ranks")
+
+
+def pytest_generate_tests(metafunc):
+    """`host` runs a test on every host that is present, and `trtllm_host` on those that run TensorRT-LLM."""
+    chosen = metafunc.config.getoption("host") or hosts.HOSTS
+    for name, candidates in (("host", hosts.HOSTS), ("trtllm_host", hosts.TRTLLM_HOSTS)):
+        if name in metafunc.fixturenames:
+            metafunc.parametrize(name, [host for host in hosts.present(candidates) if host in chosen])
+
+
+def pytest_collection_modifyitems(items):
+    """Ranks run one engine at a time, so tests of one layout follow one another."""
+
+    def layout(item):
+        return item.callspec.params.get("ranks", "") if hasattr(item, "callspec") else ""
+
+    items.sort(key=layout)
+
+
+@pytest.fixture(scope="session")
+def engines():
+    pool = EnginePool()
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(params=["tp2", "pp2"])
+def ranks(request):
+    """`LLM(...)` arguments for TP2, then PP2. For four ranks: parametrise it indirectly with "tp2pp2"."""
+    return RANKS[request.param]

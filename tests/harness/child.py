@@ -1,0 +1,81 @@
+"""The process that a TensorRT-LLM engine runs in: `python -m tests.harness.child SOCKET OVERLAY`.
+
+The stand-in replaces parts of torch, and a broken engine can hang, so neither belongs in pytest's process.
+"""
+
+import os
+import sys
+import traceback
+from multiprocessing.connection import Client
+
+import cloudpickle
+
+MOST_ENGINES = 6
+
+
+class Engines:
+    """Engines that run under the same overlay settings, least recently used first."""
+
+    def __init__(self):
+        self._alive = {}
+        self._settings = (True, {})
+
+    def get(self, spec):
+        if (spec.overlay, spec.env) != self._settings:
+            self.shut_down()
+            self._switch(spec.overlay, spec.env)
+        llm = self._alive.pop(spec.key, None)
+        if llm is None:
+            from tensorrt_llm import LLM
+
+            self.shut_down(keep=MOST_ENGINES - 1 if spec.in_process else 0)
+            llm = LLM(spec.model, **spec.arguments)
+        self._alive[spec.key] = llm
+        return llm
+
+    def shut_down(self, keep=0):
+        while len(self._alive) > keep:
+            self._alive.pop(next(iter(self._alive))).shutdown()
+
+    def _switch(self, overlay, env):
+        for name in self._settings[1]:
+            del os.environ[name]
+        os.environ.update({"TLLM_EXT_CHECK": "1", **env})
+        self._settings = (overlay, env)
+        if package := sys.modules.get("tensorrt_llm_ext"):
+            package.uninstall()
+            if overlay:
+                package.install()
+
+
+def serve(connection):
+    engines = Engines()
+    while message := cloudpickle.loads(connection.recv_bytes()):
+        spec, function, args = message
+        try:
+            if spec is None:
+                reply = (True, engines.shut_down())
+            else:
+                reply = (True, function(engines.get(spec), *args))
+            payload = cloudpickle.dumps(reply)
+        except Exception:
+            payload = cloudpickle.dumps((False, traceback.format_exc()))
+        connection.send_bytes(payload)
+    engines.shut_down()
+
+
+def main(address, overlay):
+    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+    # Only rank 0 imports the overlay, and only here: it has to reach the others by itself.
+    if overlay == "overlay" and rank == 0:
+        import tensorrt_llm_ext  # noqa: F401
+    from tensorrt_llm.llmapi.mpi_session import MpiCommSession
+
+    if rank == 0:
+        serve(Client(address))
+    else:
+        MpiCommSession(n_workers=int(os.environ["OMPI_COMM_WORLD_SIZE"]))  # runs rank 0's tasks until it ends
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

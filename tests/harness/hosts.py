@@ -1,0 +1,35 @@
+"""The hosts that the integration suite can run on, and which of them this machine has."""
+
+import functools
+import importlib.util
+import os
+from pathlib import Path
+
+TRTLLM_HOSTS = ("source", "wheel")
+HOSTS = ("embedded", *TRTLLM_HOSTS)
+ROOT = Path(__file__).parents[2]
+
+
+def source_root():
+    return Path(os.environ.get("TRTLLM_SOURCE", "~/.cache/tensorrt_llm_ext/TensorRT-LLM")).expanduser()
+
+
+@functools.cache
+def gpu_count():
+    import torch
+
+    return torch.cuda.device_count()
+
+
+@functools.cache
+def why_absent(host):
+    """How to get the host, or None if it is present."""
+    if host == "source" and not (source_root() / "tensorrt_llm").is_dir():
+        return f"put TensorRT-LLM 1.3.0rc3's source in {source_root()}, or set TRTLLM_SOURCE"
+    if host == "wheel" and not (importlib.util.find_spec("tensorrt_llm") and gpu_count()):
+        return "install tensorrt_llm on a machine with a GPU"
+    return None
+
+
+def present(hosts):
+    return [host for host in hosts if why_absent(host) is None]
