@@ -26,7 +26,8 @@ def search(score_rows, max_tokens, widths, *, ends=lambda tokens: False, end_tok
     """The finished hypotheses, best first, with no length penalty, stopping once there are enough.
 
     `score_rows(histories)` gives the log-probabilities [histories, vocab] of the next token after each list
-    of generated tokens. `widths` is a width per step, the last repeating. `ends(tokens)` finishes a hypothesis.
+    of generated tokens. `widths` is a width per step, the last repeating.
+    `ends(tokens)` says whether a hypothesis is finished.
     """
     beams, pool = [([], 0.0)], []
     for step in range(max_tokens):

@@ -27,9 +27,12 @@ class Engines:
         llm = self._alive.pop(spec.key, None)
         if llm is None:
             from tensorrt_llm import LLM
+            from tensorrt_llm.llmapi.mpi_session import MpiCommSession
 
             self.shut_down(keep=MOST_ENGINES - 1 if spec.in_process else 0)
-            llm = LLM(spec.model, **spec.arguments)
+            under_mpirun = spec.ranks > 1 and not spec.spawn
+            session = {"_mpi_session": MpiCommSession(n_workers=spec.ranks)} if under_mpirun else {}
+            llm = LLM(spec.model, **spec.arguments, **session)
         self._alive[spec.key] = llm
         return llm
 

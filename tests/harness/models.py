@@ -23,7 +23,8 @@ _CACHE = (
 _TEXT = (
     "The quick brown fox jumps over the lazy dog. It was the best of times, it was the worst of times. "
     'She sells sea shells on the sea shore, and then stops there. {"name": "value", "age": 12, "ok": true} '
-    "When in the course of a long search the beams part, each one keeps its own history and its own score."
+    "When in the course of a long search the beams part, each one keeps its own history and its own score. "
+    "Pack my box with five dozen liquor jugs. How vexingly quick daft zebras jump, said nobody in particular."
 )
 
 

@@ -28,7 +28,7 @@ class EngineLost(EngineError):
 
 
 def launch_line(host, argv, ranks=None, spawns=False):
-    """The command and environment that run `argv` on a TensorRT-LLM host, under mpirun if `ranks` is given."""
+    """The command and environment that run `argv` on a TensorRT-LLM host; under mpirun given `ranks`."""
     if host == "wheel":
         command = ["mpirun", "--allow-run-as-root", "-n", str(ranks), *argv] if ranks else list(argv)
         env = dict(os.environ)
