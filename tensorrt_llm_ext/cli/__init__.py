@@ -1,0 +1,88 @@
+"""The command line. Each module here with a docstring, `add_arguments(parser)` and `run(args)` is a command.
+
+A command imports torch and the like only inside `run`, so that `--help` is quick and needs no extra.
+`run` returns the exit status, and reports the user's mistakes as `ValueError` or `OSError`.
+A module that sets `TAKES_REST = True` finds the arguments that it didn't declare in `args.rest`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import NoReturn
+
+from .. import __version__
+
+_PROGRAM = "tensorrt_llm_ext"
+_EXTRA_OF_MODULE = {
+    **dict.fromkeys(("numpy", "psutil", "safetensors", "torch", "tqdm", "transformers"), "embedded"),
+    "llguidance": "grammars",
+    "tensorrt_llm": "tensorrt_llm",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{_PROGRAM}: error: {message} (see --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    commands = _commands()
+    parser = _parser(commands)
+    args, rest = parser.parse_known_args(argv)
+    command = commands.get(args.command)
+    if getattr(command, "TAKES_REST", False):
+        args.rest = rest
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if command is None:
+        parser.error(f"give a command: {', '.join(commands)}")
+    try:
+        status = command.run(args)
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except ImportError as error:
+        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
+        return _fail(f"{error}. Install it with: pip install '{_PROGRAM}[{extra}]'" if extra else str(error))
+    except (ValueError, OSError) as error:
+        return _fail(str(error))
+
+
+def _commands() -> dict[str, ModuleType]:
+    modules = {
+        found.name: importlib.import_module(f"{__name__}.{found.name}")
+        for found in pkgutil.iter_modules(__path__)
+    }
+    return {name: module for name, module in modules.items() if hasattr(module, "add_arguments")}
+
+
+def _parser(commands: dict[str, ModuleType]) -> _Parser:
+    parser = _Parser(prog=f"python -m {_PROGRAM}", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
+    for name, module in commands.items():
+        description = (module.__doc__ or "").strip()
+        subparser = subparsers.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(subparser)
+    return parser
+
+
+def _fail(message: str) -> int:
+    print(f"{_PROGRAM}: error: {' '.join(message.split())}", file=sys.stderr)
+    return 1

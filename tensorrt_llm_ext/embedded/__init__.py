@@ -1,0 +1,17 @@
+"""TensorRT-LLM's `LLM` API over a Hugging Face model on one device, with no need for TensorRT-LLM."""
+
+from .llm import LLM
+from .outputs import CompletionOutput, Logprob
+from .params import GuidedDecodingParams, KvCacheConfig, SamplingParams
+from .results import RequestError, RequestOutput
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "GuidedDecodingParams",
+    "KvCacheConfig",
+    "Logprob",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]

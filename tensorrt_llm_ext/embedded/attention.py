@@ -1,0 +1,122 @@
+"""Attention for a forward pass that lays all requests' new tokens end to end.
+
+`transformers` calls it in each layer in place of its own attention, so no code here knows a model.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from ..prompts.rows import Rows
+from .cache import KvCache
+
+#: Requests attend together, padded to the longest, when their lengths are this short or within a factor of 2.
+_SHORT = 128
+
+
+@dataclass
+class Span:
+    """One request's tokens in a pass: a piece of its prompt, or the newest token of each beam."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    #: The cache cells that they attend to. The last `len(tokens)` are their own.
+    cells: np.ndarray
+    #: bool [tokens, cells]: which of those each beam sees. None for a piece of a prompt.
+    visible: np.ndarray | None = None
+    #: How many of its last tokens need logits.
+    logits: int = 0
+    #: The embeddings of the whole prompt, if it has any.
+    rows: Rows | None = None
+
+    @property
+    def group(self) -> tuple[int, int]:
+        """Neighbouring spans of beams with the same value share one attention call."""
+        if self.visible is None:
+            return 0, id(self)
+        return len(self.tokens), max(len(self.cells), _SHORT).bit_length()
+
+
+class PackedAttention:
+    def __init__(self, spans: Sequence[Span], cache: KvCache, device: torch.device) -> None:
+        self._cache = cache
+        self.calls = 0
+        own_cells = np.concatenate([span.cells[-len(span.tokens) :] for span in spans])
+        self._own_cells = torch.from_numpy(own_cells).to(device)
+        groups = [list(group) for _, group in itertools.groupby(spans, key=lambda span: span.group)]
+        self._sizes = [sum(len(span.tokens) for span in group) for group in groups]
+        self._groups = [
+            _PromptPiece(group[0], device) if group[0].visible is None else _Beams(group, device)
+            for group in groups
+        ]
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """The next layer's attention: [1, heads, tokens, head size] to [1, tokens, heads, head size]."""
+        keys = self._cache.write(2 * self.calls, self._own_cells, key[0].transpose(0, 1))
+        values = self._cache.write(2 * self.calls + 1, self._own_cells, value[0].transpose(0, 1))
+        self.calls += 1
+        queries = query[0].transpose(0, 1).split(self._sizes)
+        pieces = [group(rows, keys, values, scale) for group, rows in zip(self._groups, queries, strict=True)]
+        return torch.cat(pieces)[None]
+
+
+class _PromptPiece:
+    def __init__(self, span: Span, device: torch.device) -> None:
+        self._cells = torch.from_numpy(span.cells).to(device)
+        self._mask = None
+        if earlier := len(span.cells) - len(span.tokens):
+            shape = (len(span.tokens), len(span.cells))
+            self._mask = torch.ones(shape, dtype=torch.bool, device=device).tril_(earlier)
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """query: [tokens, heads, head size], as is the result."""
+        sharing = query.shape[1] // keys.shape[1]
+        key, value = (
+            store.index_select(0, self._cells).repeat_interleave(sharing, dim=1).transpose(0, 1)[None]
+            for store in (keys, values)
+        )
+        attended = scaled_dot_product_attention(
+            query.transpose(0, 1)[None], key, value, self._mask, is_causal=self._mask is None, scale=scale
+        )
+        return attended[0].transpose(0, 1)
+
+
+class _Beams:
+    """Requests of one width. A request's beams read its cells once, and a mask gives each its own history."""
+
+    def __init__(self, spans: list[Span], device: torch.device) -> None:
+        self._batch, self._width = len(spans), len(spans[0].tokens)
+        length = max(len(span.cells) for span in spans)
+        cells = np.empty((self._batch, length), dtype=np.int64)
+        visible = np.zeros((self._batch, 1, self._width, length), dtype=bool)
+        for index, span in enumerate(spans):
+            # Padded with a cell of its own: a mask doesn't stop another request's NaN.
+            cells[index] = span.cells[0]
+            cells[index, : len(span.cells)] = span.cells
+            visible[index, 0, :, : len(span.cells)] = span.visible
+        self._cells = torch.from_numpy(cells).to(device).flatten()
+        self._visible = torch.from_numpy(visible).to(device)
+        self._bias: dict[int, Tensor] = {}
+
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
+        """query: [batch × width, heads, head size], as is the result."""
+        batch, width, (_, heads, size), kv_heads = self._batch, self._width, query.shape, keys.shape[1]
+        sharing = heads // kv_heads
+        if sharing not in self._bias:
+            hidden = ~self._visible.repeat_interleave(sharing, dim=2)
+            self._bias[sharing] = query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        key, value = (
+            store.index_select(0, self._cells).view(batch, -1, *store.shape[1:]).transpose(1, 2)
+            for store in (keys, values)
+        )
+        # Heads that share keys count as more queries, so that the keys need no copy per head.
+        query = query.reshape(batch, width, kv_heads, -1).transpose(1, 2).reshape(batch, kv_heads, -1, size)
+        attended = scaled_dot_product_attention(query, key, value, self._bias[sharing], scale=scale)
+        return attended.unflatten(2, (width, sharing)).transpose(1, 2).reshape(batch * width, heads, -1)

@@ -1,0 +1,131 @@
+"""One step for all running jobs: forward pass, then the next tokens."""
+
+from __future__ import annotations
+
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from ..beams.searcher import BeamSearcher, Entry
+from ..telemetry import counts, logger
+from ..vocabulary import Vocabulary
+from .cache import KvCache
+from .jobs import BeamJob, Job, SingleJob
+from .limits import Limits
+from .model import Model
+from .scheduler import Scheduler
+
+_SHORTEST_TABLE = 512
+
+
+class Engine:
+    """It has no thread of its own: whoever waits for a result takes steps, for all requests."""
+
+    def __init__(self, model: Model, limits: Limits, vocabulary: Vocabulary | None) -> None:
+        self._model = model
+        self.vocab_size = model.vocab_size
+        self._limits = limits
+        self._vocabulary = vocabulary
+        self.cache = KvCache(limits.cache_tokens)
+        self.scheduler = Scheduler(
+            self.cache, limits.max_batch_size, limits.max_num_tokens, limits.enable_chunked_prefill
+        )
+        #: By table length. One table of `max_seq_len` for every slot could be larger than the model.
+        self._searchers: dict[int, BeamSearcher] = {}
+        self.lock = threading.RLock()
+
+    def submit(self, jobs: Iterable[Job]) -> None:
+        with self.lock:
+            for job in jobs:
+                self.scheduler.add(job)
+
+    def finish(self, jobs: Iterable[Job]) -> None:
+        """Frees what the jobs hold, whether they are done or not."""
+        with self.lock:
+            for job in jobs:
+                self.scheduler.remove(job)
+                job.finished, job.rows = True, None
+
+    def close(self) -> None:
+        with self.lock:
+            self.finish([*self.scheduler.waiting, *self.scheduler.running])
+
+    def step(self) -> None:
+        with self.lock, torch.no_grad():
+            batch = self.scheduler.next_pass()
+            try:
+                if batch:
+                    self._run(batch)
+            except BaseException as error:
+                # Their state is half updated. Jobs outside this pass, and later ones, are still served.
+                for job, _ in batch:
+                    job.failure = f"the step failed with {error!r}"
+                if not isinstance(error, Exception):
+                    raise
+                logger.exception("A step of %d requests failed", len(batch))
+            finally:
+                self.finish([job for job, _ in batch if job.failure or job.done])
+
+    def _run(self, batch: list[tuple[Job, int]]) -> None:
+        spans = {job: job.prompt_span(count) if job.prompt_left else job.beam_span() for job, count in batch}
+        spans = dict(sorted(spans.items(), key=lambda item: item[1].group))
+        logits = self._model.forward(list(spans.values()), self.cache)
+
+        first_rows: dict[Job, int] = {}  # of the jobs that take a token now
+        end = 0
+        for job, span in spans.items():
+            begin, end = end, end + span.logits
+            if job.prompt_left:
+                job.prefilled += len(span.tokens)
+                if job.keeps_context_logits:
+                    job.context_logits.append(logits[begin:end].to("cpu", copy=True))
+                if job.prompt_left:
+                    continue
+                job.rows, begin = None, end - 1
+            first_rows[job] = begin
+            if job.request.params.return_generation_logits:
+                job.step_logits.append(logits[begin:end].to("cpu", copy=True))
+
+        self._step_singles(
+            logits, {job: row for job, row in first_rows.items() if isinstance(job, SingleJob)}
+        )
+        groups: dict[tuple[int, int], dict[BeamJob, int]] = defaultdict(dict)
+        for job, row in first_rows.items():
+            if isinstance(job, BeamJob):
+                groups[job.width, _table_length(job)][job] = row
+        for (_, length), group in groups.items():
+            self._step_beams(logits, group, self._searcher(length))
+        counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
+
+    def _step_singles(self, logits: Tensor, rows: dict[SingleJob, int]) -> None:
+        if rows:
+            best = logits[list(rows.values())].max(dim=1)
+            for (job, row), *top in zip(
+                rows.items(), best.values.tolist(), best.indices.tolist(), strict=True
+            ):
+                job.step(logits[row], *top)
+
+    def _step_beams(self, logits: Tensor, rows: dict[BeamJob, int], searcher: BeamSearcher) -> None:
+        news = searcher.step(logits, [Entry(job.search, job.slot, row) for job, row in rows.items()])
+        if logits.is_cuda:
+            torch.cuda.current_stream(logits.device).synchronize()
+        news.deliver([job.search for job in rows])
+        for job in rows:
+            start = len(job.request.prompt)
+            job.table = searcher.state.table[job.slot, : job.width, start : start + job.steps].cpu().numpy()
+            job.failure = job.search.failure
+
+    def _searcher(self, length: int) -> BeamSearcher:
+        if length not in self._searchers:
+            limits = self._limits
+            self._searchers[length] = BeamSearcher(
+                limits.max_batch_size, limits.max_beam_width, length, self._model.device, self._vocabulary
+            )
+        return self._searchers[length]
+
+
+def _table_length(job: Job) -> int:
+    return max(_SHORTEST_TABLE, 1 << (len(job.request.prompt) + job.request.max_new_tokens).bit_length())
