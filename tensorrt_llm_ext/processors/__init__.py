@@ -1,0 +1,27 @@
+"""Logits processors whose state follows the beam. Pass them in `SamplingParams(logits_processor=[...])`.
+
+A host turns a request's settings into a `plan.Plan`, keeps a `chain.Chain` per sequence, and calls
+`step.run` and `step.check` on the logits of each forward pass.
+"""
+
+from .automata import Choice, StateMachine
+from .callables import FromTransformers
+from .grammars import Grammar, JsonSchema, Regex
+from .protocol import Processor
+from .rule import Context
+from .tokens import Allow, Ban, Bias, Prefix
+
+__all__ = [
+    "Allow",
+    "Ban",
+    "Bias",
+    "Choice",
+    "Context",
+    "FromTransformers",
+    "Grammar",
+    "JsonSchema",
+    "Prefix",
+    "Processor",
+    "Regex",
+    "StateMachine",
+]

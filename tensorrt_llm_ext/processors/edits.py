@@ -1,0 +1,131 @@
+"""Collects the edits of many requests on the host, and makes them with a few kernels and no sync."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+import torch
+
+_BANNED = -torch.inf
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    on_host = torch.from_numpy(values)
+    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
+
+
+class Edits:
+    """Between two calls of `flush`, at most one rule may touch a row.
+
+    A place is an int64 index into the flattened logits: row × vocabulary size + token.
+    """
+
+    def __init__(self, logits: torch.Tensor) -> None:
+        #: [rows, vocab], contiguous. A rule that can't be batched edits its rows here directly.
+        self.logits = logits
+        self.vocab_size = logits.shape[1]
+        self._bans: list[np.ndarray] = []
+        self._additions: list[tuple[np.ndarray, np.ndarray]] = []
+        self._scalings: dict[float, list[np.ndarray]] = {}
+        self._kept: list[tuple[range, np.ndarray]] = []
+        self._bitmasks: list[tuple[range, np.ndarray]] = []
+
+    def view(self, rows: range) -> torch.Tensor:
+        return self.logits[rows.start : rows.stop]
+
+    def places(self, rows: range, tokens: np.ndarray) -> np.ndarray:
+        """tokens: int64 [count], the same in every row, or [rows, count]. Returns [rows × count]."""
+        size = self.vocab_size
+        if len(rows) == 1:
+            return tokens.ravel() + rows.start * size
+        return (np.arange(rows.start * size, rows.stop * size, size)[:, None] + tokens).ravel()
+
+    def ban(self, places: np.ndarray) -> None:
+        self._bans.append(places)
+
+    def add(self, places: np.ndarray, values: np.ndarray) -> None:
+        """values: float32. No place may repeat, or the sum's order could differ from rank to rank."""
+        self._additions.append((places, values))
+
+    def penalize(self, places: np.ndarray, penalty: float) -> None:
+        """Divides positive scores by `penalty` and multiplies negative ones, once per distinct place."""
+        self._scalings.setdefault(penalty, []).append(places)
+
+    def keep_only(self, rows: range, places: np.ndarray) -> None:
+        self._kept.append((rows, places))
+
+    def keep_bits(self, rows: range, bitmask: np.ndarray) -> None:
+        """bitmask: uint8 [rows, ceil(vocab / 8)], the lowest bit first; a clear bit bans its token."""
+        self._bitmasks.append((rows, bitmask))
+
+    def flush(self) -> None:
+        flat = self.logits.view(-1)
+        if self._bans:
+            flat.index_fill_(0, self._joined(self._bans), _BANNED)
+            self._bans = []
+        if self._additions:
+            places, values = zip(*self._additions, strict=True)
+            flat.scatter_add_(0, self._joined(places), self._joined(values).to(flat.dtype))
+            self._additions = []
+        while self._scalings:
+            penalty, parts = self._scalings.popitem()
+            index = self._joined(parts)
+            scores = flat.gather(0, index)
+            # Whatever the sign, a penalty above 1 takes the lower of the two, and one below 1 the higher.
+            pick = torch.minimum if penalty > 1 else torch.maximum
+            flat.scatter_(0, index, pick(scores * penalty, scores / penalty))
+        if self._kept:
+            self._flush_kept(flat)
+        if self._bitmasks:
+            self._flush_bitmasks()
+
+    def _flush_kept(self, flat: torch.Tensor) -> None:
+        rows, places = zip(*self._kept, strict=True)
+        self._kept = []
+        index = self._joined(places)
+        scores = flat.gather(0, index)
+        if span := adjoining(rows):
+            self.view(span).fill_(_BANNED)
+        else:
+            self.logits.index_fill_(0, self._row_index(rows), _BANNED)
+        flat.scatter_(0, index, scores)
+
+    def _flush_bitmasks(self) -> None:
+        rows, bitmasks = zip(*self._bitmasks, strict=True)
+        self._bitmasks = []
+        packed = self._joined(bitmasks)  # [rows, bytes]
+        unpacked = _clear_bits(packed.device).index_select(0, packed.flatten().int())
+        banned = unpacked.view(torch.bool).view(len(packed), -1)[:, : self.vocab_size]
+        if span := adjoining(rows):
+            self.view(span).masked_fill_(banned, _BANNED)
+        else:
+            index = self._row_index(rows)
+            self.logits.index_copy_(
+                0, index, self.logits.index_select(0, index).masked_fill_(banned, _BANNED)
+            )
+
+    def _joined(self, parts: list[np.ndarray] | tuple[np.ndarray, ...]) -> torch.Tensor:
+        return upload(parts[0] if len(parts) == 1 else np.concatenate(parts), self.logits.device)
+
+    def _row_index(self, rows: tuple[range, ...]) -> torch.Tensor:
+        return row_index(rows, self.logits.device)
+
+
+def adjoining(spans: list[range] | tuple[range, ...]) -> range | None:
+    """The one range that `spans` make when each starts where the last one stops."""
+    for index in range(1, len(spans)):
+        if spans[index].start != spans[index - 1].stop:
+            return None
+    return range(spans[0].start, spans[-1].stop)
+
+
+def row_index(spans: list[range] | tuple[range, ...], device: torch.device) -> torch.Tensor:
+    return upload(np.array([row for span in spans for row in span], dtype=np.int64), device)
+
+
+@functools.cache
+def _clear_bits(device: torch.device) -> torch.Tensor:
+    """int64 [256]: per byte value, eight booleans that say which of its bits are clear."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return upload((bits == 0).view(np.int64).ravel(), device)

@@ -1,0 +1,220 @@
+"""The rules behind the penalty fields of `SamplingParams`. As in `transformers`, beams' scores are not
+renormalised after them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .edits import Edits
+from .rule import Context, History, Move, Recipe, Rule, Scores
+from .tokens import Ban, Bias
+
+#: The fields that `penalties` reads.
+FIELDS = (
+    "embedding_bias",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+    "no_repeat_ngram_size",
+    "bad",
+    "bad_token_ids",
+    "min_tokens",
+)
+_NO_NGRAM_LIMIT = 1 << 30  # upstream's spelling of "unset"
+
+
+def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
+    """The rules that `params` ask for, in `transformers`' order. Neutral values ask for none.
+
+    `bad_words`, as token sequences, stand in for `params.bad` and `params.bad_token_ids`.
+    """
+    recipes: list[Recipe] = []
+    if params.embedding_bias is not None:
+        recipes.append(EmbeddingBias(params.embedding_bias))
+    repetition = _number(params, "repetition_penalty", 1)
+    if repetition <= 0:
+        raise ValueError(f"repetition_penalty must be above 0, got {repetition}")
+    if repetition != 1:
+        recipes.append(Repetition(repetition))
+    presence, frequency = _number(params, "presence_penalty", 0), _number(params, "frequency_penalty", 0)
+    if presence or frequency:
+        recipes.append(Occurrence(presence, frequency, max(0, _integer(params, "prompt_ignore_length"))))
+    if (ngram_size := _integer(params, "no_repeat_ngram_size")) < 0:
+        raise ValueError(f"no_repeat_ngram_size must not be negative, got {ngram_size}")
+    if 0 < ngram_size < _NO_NGRAM_LIMIT:
+        recipes.append(NoRepeatNgram(ngram_size))
+    if bad_words is None:
+        texts = [params.bad] if isinstance(params.bad, str) else params.bad or []
+        bad_words = [*(params.bad_token_ids or []), *texts]
+    if bad_words:
+        recipes.append(BadWords(bad_words))
+    if (min_tokens := _integer(params, "min_tokens")) > 0:
+        recipes.append(MinTokens(min_tokens))
+    return recipes
+
+
+def _number(params: Any, name: str, neutral: float) -> float:
+    value = getattr(params, name)
+    if value is not None and not (isinstance(value, numbers.Real) and math.fabs(value) < 1e30):
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    return neutral if value is None else float(value)
+
+
+def _integer(params: Any, name: str) -> int:
+    value = getattr(params, name, None)
+    if value is not None and not isinstance(value, numbers.Integral):
+        raise ValueError(f"{name} must be an integer, got {value!r}")
+    return int(value or 0)
+
+
+def _real_tokens(token_ids: tuple[int, ...], context: Context) -> np.ndarray:
+    """Without the placeholders of embedded positions."""
+    ids = np.array(token_ids, dtype=np.int64)
+    return ids[ids < context.vocab_size]
+
+
+class EmbeddingBias(Bias):
+    name = "embedding_bias"
+    scores = Scores.LOG_PROBS
+
+
+class BadWords(Ban):
+    name = "bad/bad_token_ids"
+    scores = Scores.LOG_PROBS
+
+
+@dataclass
+class Repetition(Recipe):
+    name = "repetition_penalty"
+    scores = Scores.LOG_PROBS
+    penalty: float
+
+    def bind(self, context: Context) -> Rule:
+        return _Repeating(self.penalty, context)
+
+
+class _Repeating(Rule):
+    most_banned = 0
+
+    def __init__(self, penalty: float, context: Context) -> None:
+        self._penalty = penalty
+        self._seen = History()
+        self._seen.tokens = np.unique(_real_tokens(context.prompt_token_ids, context))[None]
+
+    def advance(self, move: Move) -> None:
+        self._seen.advance(move)
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        edits.penalize(edits.places(rows, self._seen.tokens), self._penalty)
+
+
+@dataclass
+class Occurrence(Recipe):
+    name = "presence_penalty/frequency_penalty"
+    scores = Scores.LOG_PROBS
+    presence: float
+    frequency: float
+    ignored_prompt_length: int
+
+    def bind(self, context: Context) -> Rule:
+        return _Counting(self, context)
+
+
+class _Counting(Rule):
+    most_banned = 0
+
+    def __init__(self, recipe: Occurrence, context: Context) -> None:
+        self._presence, self._frequency = np.float32(recipe.presence), np.float32(recipe.frequency)
+        prompt = _real_tokens(context.prompt_token_ids[recipe.ignored_prompt_length :], context)
+        #: [columns]: every token that any beam has held.
+        self._tokens, counts = np.unique(prompt, return_counts=True)
+        self._column = {token: column for column, token in enumerate(self._tokens.tolist())}
+        self._counts = counts[None].astype(np.float32)  # [beams, columns]
+
+    def advance(self, move: Move) -> None:
+        known = len(self._column)
+        columns = [self._column.setdefault(token, len(self._column)) for token in move.tokens]
+        counts = np.zeros((len(columns), len(self._column)), dtype=np.float32)
+        counts[:, :known] = self._counts[move.sources]
+        counts[np.arange(len(columns)), columns] += 1
+        self._counts = counts
+        if len(self._column) > known:
+            self._tokens = np.concatenate((self._tokens, np.empty(len(self._column) - known, dtype=np.int64)))
+            self._tokens[columns] = move.tokens
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        counts = self._counts.ravel()
+        edits.add(edits.places(rows, self._tokens), (counts > 0) * -self._presence - counts * self._frequency)
+
+
+@dataclass
+class NoRepeatNgram(Recipe):
+    name = "no_repeat_ngram_size"
+    scores = Scores.LOG_PROBS
+    size: int
+
+    def bind(self, context: Context) -> Rule:
+        return _NotRepeating(self.size, context)
+
+
+class _NotRepeating(Rule):
+    most_banned = 0
+
+    def __init__(self, size: int, context: Context) -> None:
+        self._size = size
+        self._history = History()
+        self._history.tokens = np.array([context.prompt_token_ids], dtype=np.int64)
+
+    def advance(self, move: Move) -> None:
+        self._history.advance(move)
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        tokens, size = self._history.tokens, self._size  # [beams, length]
+        length = tokens.shape[1]
+        if length < size:
+            return
+        # Where an earlier n-gram ends whose other tokens equal the newest ones: first by the newest alone.
+        matches = (
+            tokens[:, size - 2 : -1] == tokens[:, -1:] if size > 1 else np.ones(tokens.shape, dtype=bool)
+        )
+        beams, ends = np.divmod(np.flatnonzero(matches), length - size + 1)
+        ends += size - 1
+        for back in range(2, size):
+            if not len(beams):
+                break
+            same = tokens[beams, ends - back] == tokens[beams, length - back]
+            beams, ends = beams[same], ends[same]
+        banned = tokens[beams, ends]
+        self.most_banned = len(banned)
+        if len(banned):
+            edits.ban(((rows.start + beams) * edits.vocab_size + banned)[banned < edits.vocab_size])
+
+
+@dataclass
+class MinTokens(Recipe):
+    name = "min_tokens"
+    scores = Scores.LOG_PROBS
+    count: int
+
+    def bind(self, context: Context) -> Rule:
+        return _NotEnding(self.count, _real_tokens(context.ending_ids, context))
+
+
+class _NotEnding(Rule):
+    def __init__(self, count: int, ending_ids: np.ndarray) -> None:
+        self._remaining, self._ending_ids = count, ending_ids
+        self.most_banned = len(ending_ids)
+
+    def advance(self, move: Move) -> None:
+        self._remaining -= 1
+        if self._remaining <= 0:
+            self.most_banned = 0
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        if self.most_banned:
+            edits.ban(edits.places(rows, self._ending_ids))

@@ -1,0 +1,77 @@
+"""From a request's `SamplingParams`, of either host, to the processors that it runs."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .callables import UpstreamCallable
+from .grammars import guide
+from .penalties import penalties
+from .protocol import Processor, UserProcessor
+from .rule import Recipe, Scores
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It pickles, and every sequence of a request can share it."""
+
+    recipes: tuple[Recipe, ...]
+    #: As in `Context`.
+    end_id: int | None
+    ending_ids: tuple[int, ...]
+
+
+def make_plan(params: Any, tokenizer: Any) -> Plan | None:
+    """All that `params` ask for, or None. Raises `ValueError` or `TypeError` for what can't be served."""
+    own = own_processors(params.logits_processor, tokenizer)
+    for recipe in own:
+        if isinstance(recipe, UserProcessor):
+            pickled(recipe)
+    fields = [recipe.tokenized(tokenizer) for recipe in penalties(params)]
+    recipes = in_order(own, fields, guide(params.guided_decoding))
+    return Plan(recipes, *endings(params)) if recipes else None
+
+
+def own_processors(given: Any, tokenizer: Any) -> list[Recipe]:
+    """Reads the `logits_processor` field."""
+    return [_recipe(entry).tokenized(tokenizer) for entry in listed(given)]
+
+
+def listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
+
+
+def in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | None) -> tuple[Recipe, ...]:
+    """The user's processors get raw logits and the guide has the last word, as upstream has it.
+
+    The penalty fields come between them, but ahead of processors from `transformers`, as they do there.
+    """
+    adapted = (index for index, recipe in enumerate(own) if recipe.scores is Scores.LOG_PROBS)
+    cut = next(adapted, len(own))
+    return (*own[:cut], *fields, *own[cut:], *([guided] if guided else []))
+
+
+def endings(params: Any) -> tuple[int | None, tuple[int, ...]]:
+    """`Plan.end_id` and `Plan.ending_ids`."""
+    has_end = params.end_id is not None and params.end_id >= 0
+    tokens = [*([params.end_id] if has_end else []), *(params.stop_token_ids or [])]
+    ids = tuple(token for token in dict.fromkeys(tokens) if token >= 0)
+    return ids[0] if ids else None, () if params.ignore_eos else ids
+
+
+def pickled(recipe: Recipe) -> bytes:
+    try:
+        return pickle.dumps(recipe)
+    except Exception as error:
+        raise ValueError(
+            f"logits processor {recipe.name} can't be pickled, which it must be to reach the workers: {error}"
+        ) from error
+
+
+def _recipe(entry: Any) -> Recipe:
+    if isinstance(entry, Recipe):
+        return entry
+    return UserProcessor(entry) if isinstance(entry, Processor) else UpstreamCallable(entry)

@@ -1,0 +1,51 @@
+"""Reads and checks the token ids and texts that users hand to the built-in processors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .rule import Context, RuleError
+
+_ID_LIMIT = 2**31
+
+
+def as_list(values: Any, what: str) -> list[Any]:
+    if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list, got {type(values).__name__}")
+    return values.tolist() if hasattr(values, "tolist") else list(values)
+
+
+def as_ids(values: Any, what: str) -> np.ndarray:
+    """int64 [count]."""
+    try:
+        ids = list(map(operator.index, as_list(values, what)))
+    except TypeError as error:
+        raise TypeError(f"{what} must be a list of token ids: {error}") from None
+    if ids and not 0 <= min(ids) <= max(ids) < _ID_LIMIT:
+        wrong = min(ids) if min(ids) < 0 else max(ids)
+        raise ValueError(f"{what} must be token ids from 0 to 2**31 - 1, got {wrong}")
+    return np.array(ids, dtype=np.int64)
+
+
+def check_in_vocabulary(highest_id: int, context: Context) -> None:
+    if highest_id >= context.vocab_size:
+        raise RuleError(f"token id {highest_id} is outside the vocabulary of {context.vocab_size}")
+
+
+def end_id(context: Context) -> int:
+    if context.end_id is None:
+        raise RuleError("a constraint needs an end token to finish with; set end_id")
+    check_in_vocabulary(context.end_id, context)
+    return context.end_id
+
+
+def encode(tokenizer: Any, texts: list[str], what: str) -> list[list[int]]:
+    if tokenizer is None:
+        raise ValueError(f"{what} holds text, and the engine has no tokenizer; give token ids")
+    if callable(tokenizer):
+        return tokenizer(texts, add_special_tokens=False)["input_ids"]
+    return [tokenizer.encode(text, add_special_tokens=False) for text in texts]
