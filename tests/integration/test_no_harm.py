@@ -1,0 +1,184 @@
+"""What the overlay doesn't fix behaves as it does without the import."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from tests.harness import Request, models, sampling_params
+from tests.harness.requests import answer_of
+
+
+def plain_batch():
+    kinds = [
+        {},
+        {"temperature": 0.9},
+        {"temperature": 1.2, "top_k": 20, "logprobs": 2},
+        {"top_p": 0.8, "n": 2, "best_of": 2},
+        {"stop_token_ids": list(range(100, 160)), "logprobs": 0},
+        {"return_generation_logits": True, "prompt_logprobs": 1},
+    ]
+    return [
+        Request(models.prompt(300 + seed), max_tokens=10 + seed, **fields)
+        for seed, fields in enumerate(kinds)
+    ]
+
+
+def generate_as_one_batch(llm, requests):
+    """Sampled tokens depend on the generator's state and on the batch, so this fixes both."""
+    executor = llm._executor.engine
+    getattr(executor.sampler, "plain", executor.sampler)._generator = None
+    with executor.control_action():
+        futures = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests]
+    return [answer_of(future) for future in futures]
+
+
+@pytest.mark.parametrize("max_beam_width", [1, 8])
+def test_plain_batches_give_upstreams_own_outputs(trtllm_host, engines, max_beam_width):
+    theirs = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(
+        generate_as_one_batch, plain_batch()
+    )
+    ours = engines.get(trtllm_host, max_beam_width=max_beam_width).call(generate_as_one_batch, plain_batch())
+    assert [answer.tokens for answer in ours] == [answer.tokens for answer in theirs]
+    assert ours[3].tokens[0] != ours[3].tokens[1]  # it did sample
+    for our_answer, their_answer in zip(ours, theirs, strict=True):
+        for got, right in zip(our_answer.outputs, their_answer.outputs, strict=True):
+            assert (got.text, got.finish_reason, got.stop_reason) == (
+                right.text,
+                right.finish_reason,
+                right.stop_reason,
+            )
+            for name in ("logprobs", "prompt_logprobs"):
+                assert getattr(got, name) == [
+                    pytest.approx(entry, abs=1e-4) for entry in getattr(right, name)
+                ]
+
+
+def test_a_speculative_engine_is_left_alone(trtllm_host, engines):
+    def run(llm):
+        params = sampling_params(llm, max_tokens=12, ignore_eos=True)
+        result = llm.generate([5, 6, 7] * 4, params, use_tqdm=False)
+        return type(llm._executor.engine.sampler).__name__, result.outputs[0].token_ids
+
+    def start_and_run(llm):
+        from tensorrt_llm.llmapi import NGramDecodingConfig
+
+        drafts = NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)
+        limits = {"max_batch_size": 2, "max_num_tokens": 64, "max_seq_len": 64, "cuda_graph_config": None}
+        with type(llm)(
+            models.path("llama"), speculative_config=drafts, disable_overlap_scheduler=True, **limits
+        ) as other:
+            return run(other)
+
+    theirs = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(start_and_run)
+    assert engines.get(trtllm_host).call(start_and_run) == theirs
+    assert theirs[0] == "TorchSampler"
+
+
+def sampler_call(llm, kind):
+    """What our wrapper does with the engine of that kind: upstream's function's arguments, and the result."""
+    from tensorrt_llm.llmapi.llm_args import CacheTransceiverConfig, SamplerType
+
+    from tensorrt_llm_ext.patches.beam_sampler import instantiate_sampler
+
+    real = llm._executor.engine
+    changes = {
+        "explicit C++ sampler": {"sampler_type": SamplerType.TRTLLMSampler},
+        "encoder only": {"mm_encoder_only": True},
+        "disaggregated": {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")},
+        "LoRA": {"lora_config": object()},
+    }
+    llm_args = llm.args.model_copy(update=changes.get(kind, {}))
+    mapping = SimpleNamespace(
+        enable_attention_dp=kind == "attention DP", cp_size=1, cp_config={}, is_last_pp_rank=lambda: True
+    )
+    engine = SimpleNamespace(
+        model=SimpleNamespace(model_config=SimpleNamespace(is_generation=kind != "reward")),
+        spec_config=object() if kind == "speculative" else None,
+        max_beam_width=1,
+        max_seq_len=16,
+        mapping=mapping,
+    )
+    calls = []
+
+    def upstream(*args, **kwargs):
+        calls.append((args, kwargs))
+        return real.sampler.plain
+
+    chosen = instantiate_sampler(upstream, engine, llm_args, mapping, max_beam_width=1, anything="else")
+    untouched = calls == [((engine, llm_args, mapping), {"max_beam_width": 1, "anything": "else"})]
+    return untouched, type(chosen).__name__
+
+
+@pytest.mark.parametrize(
+    "kind", ["explicit C++ sampler", "speculative", "reward", "encoder only", "disaggregated", "attention DP"]
+)
+def test_other_engines_keep_upstreams_sampler(trtllm_host, engines, kind):
+    assert engines.get(trtllm_host).call(sampler_call, kind) == (True, "TorchSampler")
+
+
+def test_a_lora_engine_samples_with_upstreams_torch_sampler_inside_ours(trtllm_host, engines):
+    assert engines.get(trtllm_host).call(sampler_call, "LoRA")[1] == "MixedWidthSampler"
+
+
+def enqueued_request(llm, engine_kind):
+    """Whether the request that reaches upstream's `_enqueue_request`, through every wrapper, is the caller's."""
+    from tensorrt_llm.executor.request import GenerationRequest
+
+    from tensorrt_llm_ext.overlay.plan import all_patches
+
+    engine = {"TensorRT": object(), "AutoDeploy": SimpleNamespace(sampler=llm._executor.engine.sampler.plain)}
+    worker = SimpleNamespace(engine=engine[engine_kind], _is_pytorch_backend=engine_kind != "TensorRT")
+    params = sampling_params(llm, n=2, use_beam_search=True, repetition_penalty=1.3, logits_processor=print)
+    request = GenerationRequest([1, 2], params)
+    wrappers = [
+        wrapper
+        for patch in all_patches()
+        for seam, wrapper in patch.wrappers
+        if seam.path[-1] == "_enqueue_request"
+    ]
+    seen = [
+        wrapper(lambda *args, **kwargs: (args, kwargs), worker, request, queue="q") for wrapper in wrappers
+    ]
+    return len(seen), all(call == ((worker, request), {"queue": "q"}) for call in seen)
+
+
+@pytest.mark.parametrize("engine_kind", ["TensorRT", "AutoDeploy"])
+def test_requests_for_other_backends_pass_through(trtllm_host, engines, engine_kind):
+    wrappers, untouched = engines.get(trtllm_host).call(enqueued_request, engine_kind)
+    assert wrappers > 0
+    assert untouched
+
+
+def replaced_attributes(llm):
+    """How many of upstream's attributes are wrapped, and how many of them `uninstall()` leaves changed."""
+    import functools
+    import importlib
+    import inspect
+
+    import tensorrt_llm_ext
+    from tensorrt_llm_ext.overlay.plan import all_patches
+
+    def snapshot():
+        found = {}
+        for seam in (seam for patch in all_patches() for seam, _ in patch.wrappers):
+            module = importlib.import_module(f"tensorrt_llm.{seam.module}")
+            found[seam.target] = inspect.getattr_static(
+                functools.reduce(getattr, seam.path[:-1], module), seam.path[-1], None
+            )
+        return found
+
+    before = snapshot()
+    tensorrt_llm_ext.install()
+    states = {finding.state.value for finding in tensorrt_llm_ext.status().values()}
+    wrapped = sum(value is not before[target] for target, value in snapshot().items())
+    tensorrt_llm_ext.uninstall()
+    return states, wrapped, [target for target, value in snapshot().items() if value is not before[target]]
+
+
+def test_every_patch_attaches_and_uninstall_restores_upstream(trtllm_host, engines):
+    states, wrapped, left = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(
+        replaced_attributes
+    )
+    assert states <= {"applied", "not needed"}
+    assert wrapped > 10
+    assert left == []
