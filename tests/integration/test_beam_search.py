@@ -53,7 +53,7 @@ def test_upstreams_torch_sampler_differs_from_transformers_on_them(trtllm_host, 
 
 
 def test_n_below_best_of_and_ignore_eos(host, engines):
-    end_id = likely_tokens(3)[0]
+    end_id = oracle.expected_tokens("llama", Request(models.prompt(3), 6, max_tokens=16))[0][5]
     requests = [
         Request(models.prompt(3), 6, n=n, max_tokens=16, end_id=end_id, ignore_eos=ignore)
         for n, ignore in itertools.product((1, 3), (False, True))

@@ -121,7 +121,7 @@ def test_a_lora_engine_samples_with_upstreams_torch_sampler_inside_ours(trtllm_h
 
 
 def enqueued_request(llm, engine_kind):
-    """Whether the request that reaches upstream's `_enqueue_request`, through every wrapper, is the caller's."""
+    """How many wrappers `_enqueue_request` has, and whether each hands the caller's request on."""
     from tensorrt_llm.executor.request import GenerationRequest
 
     from tensorrt_llm_ext.overlay.plan import all_patches
