@@ -1,0 +1,32 @@
+"""Puts the parts of the stand-in together around the import of `tensorrt_llm`."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from unittest import mock
+
+import torch
+
+# Both look for optional packages once. They must do so before the inert ones exist.
+import torch._dynamo
+import transformers.modeling_utils  # noqa: F401
+
+from . import bindings, device, inert, kernels
+
+_BYTECODE = "~/.cache/tensorrt_llm_ext/bytecode"
+
+
+@contextlib.contextmanager
+def around_import(package):
+    device.install()
+    inert.install()
+    package.bindings = bindings.install()
+    kernels.install()
+    # Compile upstream once, also the parts that it imports later, and leave its folder as it is.
+    sys.dont_write_bytecode, sys.pycache_prefix = False, os.path.expanduser(_BYTECODE)
+    load = ctypes.cdll.LoadLibrary
+    # Upstream preloads libpython for its compiled layer, and not every Python has that library.
+    with mock.patch.object(ctypes.cdll, "LoadLibrary", lambda name: "libpython" in str(name) or load(name)):
+        yield
+    kernels.after_import()

@@ -1,0 +1,40 @@
+"""`tensorrt_llm.bindings`: what the PyTorch executor uses works, and the rest is inert."""
+
+import sys
+
+from .. import inert
+from . import configs, executor, kv_cache, llm_request, runtime, schedulers
+from .values import Struct
+
+_ROOT = "tensorrt_llm.bindings"
+
+
+def install():
+    root = _publish(
+        _ROOT, runtime, "DataType LayerType LlmRequestState ModelConfig SamplingConfig WorldConfig"
+    )
+    root.steady_clock_now = runtime.steady_clock_now
+    root.ipc_nvls_supported = lambda: False
+    inert.module(f"{_ROOT}.BuildInfo", ENABLE_MULTI_DEVICE=1)
+    for source in (executor, configs):
+        names = [
+            name for name, value in vars(source).items() if isinstance(value, type) and value is not Struct
+        ]
+        _publish(f"{_ROOT}.executor", source, " ".join(name for name in names if name[0].isupper()))
+    root.executor.deserialize_result = executor.deserialize_result
+    inert.module(f"{_ROOT}.internal")
+    manager = f"{_ROOT}.internal.batch_manager"
+    _publish(manager, llm_request, "LlmRequest LlmRequestType add_new_tokens_to_requests")
+    _publish(manager, kv_cache, "CacheType KVCacheManager KvCacheStats TempAttentionWindowInputs")
+    _publish(manager, schedulers, "ContextChunkingConfig ReqIdsSet")
+    _publish(f"{_ROOT}.internal.algorithms", schedulers, "CapacityScheduler MicroBatchScheduler")
+    return root
+
+
+def _publish(name, source, names):
+    module = sys.modules.get(name) or inert.module(name)
+    for member in names.split():
+        value = getattr(source, member)
+        value.__module__ = name  # upstream's unpickler goes by module names
+        setattr(module, member, value)
+    return module

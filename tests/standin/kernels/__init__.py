@@ -1,0 +1,38 @@
+"""The kernels that upstream's dense decoder models call, in plain torch."""
+
+import enum
+import sys
+from types import SimpleNamespace
+
+import torch
+
+from .. import device, inert
+from . import attention, collectives, flashinfer, pointwise
+
+_library = torch.library.Library("trtllm", "FRAGMENT")
+
+
+def install():
+    inert.module("tensorrt_llm.bindings.internal.thop", attention=attention.attention)
+    inert.module("tensorrt_llm.bindings.internal.runtime", delay_kernel=lambda *args: None)
+    flashinfer.install()
+    inert.module("cuda")
+    inert.module("cuda.bindings")
+    inert.module(
+        "cuda.bindings.runtime",
+        cudaError_t=enum.IntEnum("cudaError_t", {"cudaSuccess": 0}),
+        cudaSetDevice=lambda device: (0,),
+        # Ranks share no memory here, so upstream maps none. `collectives` still acts as over NVLink.
+        cudaDeviceCanAccessPeer=lambda device, peer: (0, 0),
+    )
+    for schema, kernel in {**collectives.OPS, **pointwise.OPS}.items():
+        _library.impl(_library.define(schema), kernel, "CompositeExplicitAutograd")
+    torch.classes.trtllm = SimpleNamespace(NcclCommunicatorOp=collectives.NcclCommunicatorOp)
+
+
+def after_import():
+    """The two places where upstream's own Python needs a GPU: a Triton kernel, and the count of devices."""
+    if not device.REAL:
+        ops = sys.modules["tensorrt_llm._torch.custom_ops.torch_custom_ops"]
+        ops.silu_and_mul.register_kernel("cpu")(pointwise.silu_and_mul)
+    sys.modules["tensorrt_llm.llmapi.llm"].get_device_count = torch.cuda.device_count

@@ -1,0 +1,167 @@
+"""`thop.attention`, after thop/attentionOp.cpp and the masked multi-head attention kernel."""
+
+import functools
+from collections import namedtuple
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from .. import graphs
+from ..bindings.kv_cache import POOLS
+from ..errors import check, in_bounds
+from .faults import bounded, raise_pending
+from .pointwise import rotate
+
+_NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_lengths prompt_lengths
+    host_prompt_lengths host_request_types block_offsets pool_pointers pool_mapping indirection
+    kv_scale kv_scale_back out_scale rotary_inv_freq rotary_cos_sin latent_cache q_pe block_ids sinks
+    is_fused_qkv update_kv_cache predicted_tokens layer heads kv_heads head_size block_size
+    max_num_requests max_context_length window sink_token_length beam_width mask_type quant_mode q_scaling
+    position_type rotary_dim rotary_base rotary_scale_type rotary_scales rotary_max_positions
+    paged_context input_type is_mla"""
+_Call = namedtuple("_Call", _NAMES)
+_CONTEXT, _CAUSAL = 0, 1
+_ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN
+_prepared = set()
+
+
+def attention(*args):
+    call = _Call(*args[: len(_Call._fields)])
+    if call.is_mla or call.quant_mode or call.block_offsets is None or call.mask_type != _CAUSAL:
+        raise NotImplementedError("The stand-in has only causal, unquantised attention with a KV cache.")
+    check(call.is_fused_qkv and call.update_kv_cache, "attention takes fused QKV and updates the cache")
+    raise_pending()
+    # Whatever is read from the host here is frozen into a graph.
+    types = call.host_request_types.tolist()
+    contexts = next((row for row, kind in enumerate(types) if kind != _CONTEXT), len(types))
+    check(_CONTEXT not in types[contexts:], "context requests come first")
+    sizes, lengths = call.host_prompt_lengths.tolist()[:contexts], call.host_lengths.tolist()
+    in_bounds(sum(sizes) <= len(call.qkv), "the prompts are longer than the input")
+    in_bounds(len(types) <= call.block_offsets.shape[1], "more sequences than rows of block offsets")
+    _prepare(call)
+    cache, start = _Cache(call), 0
+    for row, size in enumerate(sizes):
+        graphs.launch(functools.partial(_context, call, cache, row, start, size, lengths[row]))
+        start += size
+    if rows := len(types) - contexts:
+        check(rows % call.beam_width == 0, f"{rows} generation rows do not divide by width {call.beam_width}")
+        tokens = len(call.qkv) - start
+        check(tokens and tokens % rows == 0, f"{tokens} generation tokens do not divide among {rows} rows")
+        reach = cache.table.shape[-1] * call.block_size if graphs.capturing() else max(lengths[contexts:])
+        graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
+
+
+def _prepare(call):
+    """The allocations of the native op, of which only the timing and the sizes matter here."""
+    key = call.layer, call.heads, call.head_size, call.beam_width, call.max_num_requests, call.window
+    check(
+        key in _prepared or not graphs.capturing(),
+        "the first call at a beam width allocates, so cannot be captured",
+    )
+    _prepared.add(key)
+    if (workspace := call.workspace) is None:
+        return
+    if workspace.numel() < len(call.qkv):
+        workspace.resize_(len(call.qkv))  # the native size grows with the number of tokens
+    size = workspace.numel()
+    message = "the attention workspace has grown, and so moved, since this graph was captured"
+    graphs.before_replay(lambda: in_bounds(workspace.numel() == size, message))
+    graphs.before_replay(raise_pending)
+
+
+class _Cache:
+    """One layer's view of the paged KV cache."""
+
+    def __init__(self, call):
+        pool, layer = call.pool_mapping.tolist()[call.layer]
+        self._address = call.pool_pointers.tolist()[pool][0]
+        self._layer, self._block_size = layer, call.block_size
+        self.table = call.block_offsets[pool]  # [row, key or value, block]
+
+    def locate(self, rows, positions):
+        """The pool as [slot, head, size], and the slots of the keys and values: [2, *positions.shape]."""
+        in_bounds(self._address in POOLS, "the KV cache has been freed")
+        pool, size = POOLS[self._address], self._block_size
+        positions = bounded(positions, self.table.shape[-1] * size, "a position beyond the block table")
+        blocks = self.table[rows, :, positions // size].movedim(-1, 0).long() + 2 * self._layer
+        blocks = bounded(blocks, pool.shape[:3].numel(), "a block offset outside the KV cache")
+        return pool.flatten(0, 3), blocks * size + positions % size
+
+    def write(self, rows, positions, keys, values):
+        pool, slots = self.locate(rows, positions)
+        pool[slots] = torch.stack([keys, values])
+
+    def read(self, rows, positions):
+        pool, slots = self.locate(rows, positions)
+        return pool.index_select(0, slots.flatten()).unflatten(0, slots.shape).unbind()
+
+
+def _split(call, qkv, positions):
+    """Rotated queries and keys, and values. Positions come from the lengths, not from position ids."""
+    qkv = qkv.view(*positions.shape, -1, call.head_size)
+    qk, values = qkv.split([call.heads + call.kv_heads, call.kv_heads], dim=-2)
+    if call.position_type in _ROPE_IS_NEOX:
+        table = call.rotary_cos_sin.view(call.rotary_max_positions[0], -1, 2)[:, : call.rotary_dim // 2]
+        cos, sin = table[bounded(positions, len(table), "a position beyond the rotary table")].unbind(-1)
+        qk = rotate(qk, cos, sin, _ROPE_IS_NEOX[call.position_type])
+    return *qk.split([call.heads, call.kv_heads], dim=-2), values
+
+
+def _attend(call, queries, keys, values, visible):
+    """Each is [row, token, head, size], and `visible` is [row, query, key] or None for causal."""
+    return scaled_dot_product_attention(
+        *(x.transpose(1, 2) for x in (queries, keys, values)),
+        attn_mask=None if visible is None else visible[:, None],
+        is_causal=visible is None,
+        scale=1 / (call.head_size**0.5 * call.q_scaling),
+        enable_gqa=True,
+    ).transpose(1, 2)
+
+
+def _visible(call, queries, keys):
+    distance = queries[..., :, None] - keys[..., None, :]
+    return (distance >= 0) & (distance < call.window)
+
+
+def _context(call, cache, row, start, size, length):
+    """One prompt, or one chunk of it. It is a single sequence at any beam width."""
+    cached = length - size
+    in_bounds(cached >= 0, "a chunk is longer than its sequence")
+    positions = torch.arange(cached, length, device=call.qkv.device)[None]
+    queries, keys, values = _split(call, call.qkv[start : start + size], positions)
+    cache.write(torch.full_like(positions, row), positions, keys, values)
+    seen = positions
+    if cached and call.paged_context:
+        seen = torch.arange(max(cached - call.window + 1, 0), length, device=positions.device)[None]
+        keys, values = cache.read(torch.full_like(seen, row), seen)
+    visible = None if seen is positions and size <= call.window else _visible(call, positions, seen)
+    call.output[start : start + size] = _attend(call, queries, keys, values, visible).reshape(size, -1)
+
+
+def _generation(call, cache, first, count, start, reach):
+    """All generation rows. On a GPU nothing here waits for the device; `reach` bounds the lengths."""
+    device, width = call.qkv.device, call.beam_width
+    lengths = call.lengths[first : first + count, None].long()  # [row, 1], the new tokens included
+    rows = torch.arange(first, first + count, device=device)[:, None]
+    new = (len(call.qkv) - start) // count
+    positions = lengths + torch.arange(-new, 0, device=device)  # [row, new token]
+    queries, keys, values = _split(call, call.qkv[start:], positions)
+    cache.write(rows, positions, keys, values)
+
+    seen = torch.arange(reach if lengths.is_cuda else int(lengths.max()), device=device)[None]
+    visible = _visible(call, positions, seen)
+    # A row reads its own newest token in place of those that it cannot see.
+    seen = torch.where(visible.any(1), seen, lengths - 1)  # [row, position]
+    if width > 1:
+        # Only the address and the third dimension are taken: the table is read as packed rows.
+        table = call.indirection
+        memory = table.as_strided((table.untyped_storage().nbytes() // 4 - table.storage_offset(),), (1,))
+        prompts = call.prompt_lengths[first : first + count, None]
+        in_prompt = (seen < prompts) & (lengths - 1 <= call.window)
+        followed = ~in_prompt & (seen < lengths - 1)
+        entries = ((rows - first) * table.shape[2] + seen) * followed
+        beams = memory[bounded(entries, len(memory), "a position beyond cache_indirection")] * followed
+        beams = bounded(beams, width, "cache_indirection names a beam that the request does not have")
+        rows = torch.where(seen == lengths - 1, rows, rows - (rows - first) % width + beams)
+    keys, values = cache.read(rows, seen)
+    call.output[start:] = _attend(call, queries, keys, values, visible).reshape(count * new, -1)

@@ -1,0 +1,5 @@
+"""Activates the stand-in in every interpreter that has this folder on its PYTHONPATH."""
+
+from tests.standin import activate
+
+activate()
