@@ -32,16 +32,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    commands = _commands()
-    parser = _parser(commands)
-    args, rest = parser.parse_known_args(argv)
-    command = commands.get(args.command)
-    if getattr(command, "TAKES_REST", False):
-        args.rest = rest
-    elif rest:
-        parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    if command is None:
-        parser.error(f"give a command: {', '.join(commands)}")
+    command, args = _parse(sys.argv[1:] if argv is None else argv, _commands())
     try:
         status = command.run(args)
         sys.stdout.flush()
@@ -66,7 +57,7 @@ def _commands() -> dict[str, ModuleType]:
     return {name: module for name, module in modules.items() if hasattr(module, "add_arguments")}
 
 
-def _parser(commands: dict[str, ModuleType]) -> _Parser:
+def _parse(argv: Sequence[str], commands: dict[str, ModuleType]) -> tuple[ModuleType, argparse.Namespace]:
     parser = _Parser(prog=f"python -m {_PROGRAM}", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
@@ -80,7 +71,18 @@ def _parser(commands: dict[str, ModuleType]) -> _Parser:
             allow_abbrev=False,
         )
         module.add_arguments(subparser)
-    return parser
+    args, rest = parser.parse_known_args(argv)
+    if args.command is None:
+        parser.error(f"give a command: {', '.join(commands)}")
+    if getattr(commands[args.command], "TAKES_REST", False):
+        args.rest = rest
+    elif rest:  # an unknown flag, or positional arguments on both sides of a flag
+        own = [*argv]
+        own.remove(args.command)
+        args = subparsers.choices[args.command].parse_intermixed_args(
+            own, argparse.Namespace(command=args.command)
+        )
+    return commands[args.command], args
 
 
 def _fail(message: str) -> int:

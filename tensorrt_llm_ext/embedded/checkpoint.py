@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 
 _TOKENIZER_FILES = ("tokenizer*", "vocab.*", "*.model", "tekken.json")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
@@ -35,7 +36,7 @@ def load_config(name: str, **source: Any) -> Any:
     if config.is_encoder_decoder:
         raise refusal(config, "is an encoder-decoder model")
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        raise refusal(config, f"is a recurrent or hybrid model ({', '.join(sorted(others))} layers)")
+        raise refusal(config, f"has recurrent, hybrid or sparse layers ({', '.join(sorted(others))})")
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
         if model_class._is_stateful:
@@ -82,7 +83,10 @@ def load_weights(
         if resolved not in (torch.float32, torch.float16, torch.bfloat16, torch.float64):
             raise ValueError(f"dtype must be auto, float32, float16, bfloat16 or float64, got {dtype!r}")
         dtype = resolved
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, **source)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, config=config, dtype=dtype, **source)
+    except (SafetensorError, RuntimeError) as error:
+        raise OSError(f"The weights of '{name}' can't be loaded: {error}") from error
     return model.to(device).eval().requires_grad_(False)
 
 

@@ -1,7 +1,8 @@
-"""One step for all running jobs: forward pass, then the next tokens."""
+"""One step for all running jobs: forward pass, processors, then the next tokens."""
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ..beams.searcher import BeamSearcher, Entry
+from ..processors import step as processing
 from ..telemetry import counts, logger
 from ..vocabulary import Vocabulary
+from .attention import Span
 from .cache import KvCache
 from .jobs import BeamJob, Job, SingleJob
 from .limits import Limits
@@ -47,7 +50,7 @@ class Engine:
         with self.lock:
             for job in jobs:
                 self.scheduler.remove(job)
-                job.finished, job.rows = True, None
+                job.finished, job.rows, job.chain = True, None, None
 
     def close(self) -> None:
         with self.lock:
@@ -72,31 +75,19 @@ class Engine:
     def _run(self, batch: list[tuple[Job, int]]) -> None:
         spans = {job: job.prompt_span(count) if job.prompt_left else job.beam_span() for job, count in batch}
         spans = dict(sorted(spans.items(), key=lambda item: item[1].group))
-        logits = self._model.forward(list(spans.values()), self.cache)
+        logits = self._model.forward(list(spans.values()), self.cache).contiguous()
+        first_rows = _hand_out(logits, spans)
+        _run_processors(logits, first_rows)
 
-        first_rows: dict[Job, int] = {}  # of the jobs that take a token now
-        end = 0
-        for job, span in spans.items():
-            begin, end = end, end + span.logits
-            if job.prompt_left:
-                job.prefilled += len(span.tokens)
-                if job.keeps_context_logits:
-                    job.context_logits.append(logits[begin:end].to("cpu", copy=True))
-                if job.prompt_left:
-                    continue
-                job.rows, begin = None, end - 1
-            first_rows[job] = begin
-            if job.request.params.return_generation_logits:
-                job.step_logits.append(logits[begin:end].to("cpu", copy=True))
-
-        self._step_singles(
-            logits, {job: row for job, row in first_rows.items() if isinstance(job, SingleJob)}
-        )
-        groups: dict[tuple[int, int], dict[BeamJob, int]] = defaultdict(dict)
+        singles: dict[SingleJob, int] = {}
+        searches: dict[tuple[int, int], dict[BeamJob, int]] = defaultdict(dict)
         for job, row in first_rows.items():
-            if isinstance(job, BeamJob):
-                groups[job.width, _table_length(job)][job] = row
-        for (_, length), group in groups.items():
+            if isinstance(job, SingleJob) and not job.failure:
+                singles[job] = row
+            elif isinstance(job, BeamJob) and not job.failure:
+                searches[job.width, _table_length(job)][job] = row
+        self._step_singles(logits, singles)
+        for (_, length), group in searches.items():
             self._step_beams(logits, group, self._searcher(length))
         counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
 
@@ -125,6 +116,37 @@ class Engine:
                 limits.max_batch_size, limits.max_beam_width, length, self._model.device, self._vocabulary
             )
         return self._searchers[length]
+
+
+def _hand_out(logits: Tensor, spans: dict[Job, Span]) -> dict[Job, int]:
+    """Records the pass with its jobs. Returns the first row of each that is to take a token now."""
+    first_rows, end = {}, 0
+    for job, span in spans.items():
+        begin, end = end, end + span.logits
+        if job.prompt_left:
+            job.prefilled += len(span.tokens)
+            if job.keeps_context_logits:
+                job.context_logits.append(logits[begin:end].to("cpu", copy=True))
+            if job.prompt_left:
+                continue
+            job.rows, begin = None, end - 1
+        first_rows[job] = begin
+        if job.request.params.return_generation_logits:
+            job.step_logits.append(logits[begin:end].to("cpu", copy=True))
+    return first_rows
+
+
+def _run_processors(logits: Tensor, first_rows: dict[Job, int]) -> None:
+    work = {job: (job.chain, row) for job, row in first_rows.items() if job.chain}
+    if not work:
+        return
+    jobs, chains = list(work), list(work.values())
+    failures = processing.run(logits, chains)
+    suspects, flags = processing.check(logits, chains)
+    if flags is not None:
+        failures.update(itertools.compress(suspects, flags.tolist()))
+    for index, failure in failures.items():
+        jobs[index].failure = failure
 
 
 def _table_length(job: Job) -> int:

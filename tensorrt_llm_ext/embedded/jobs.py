@@ -12,6 +12,8 @@ from torch import Tensor
 from ..beams.news import Ending
 from ..beams.options import search_options
 from ..beams.search import BeamOutput, Search
+from ..processors.chain import Chain
+from ..processors.plan import Plan
 from ..prompts.rows import Rows
 from ..vocabulary import Vocabulary
 from . import sampling
@@ -25,6 +27,10 @@ class Request:
     prompt: list[int]
     params: SamplingParams
     max_new_tokens: int
+    plan: Plan | None
+
+    def chain(self, vocabulary: Vocabulary | None, search: Search | None = None) -> Chain | None:
+        return self.plan and Chain(self.plan, self.prompt, self.id, vocabulary, search)
 
 
 class Job(abc.ABC):
@@ -34,6 +40,7 @@ class Job(abc.ABC):
         self.request = request
         self.rows = rows
         self.width = width
+        self.chain: Chain | None = None
         self.slot = -1
         self.cells = np.zeros(0, dtype=np.int64)
         self.prefilled = 0
@@ -93,6 +100,7 @@ class BeamJob(Job):
         options = search_options(request.params)
         super().__init__(request, rows, options.width)
         self.search = Search(options, len(request.prompt), request.max_new_tokens, vocabulary)
+        self.chain = request.chain(vocabulary, self.search)
         #: [width, steps]: the beam whose cell holds each generated position. The engine keeps it current.
         self.table = np.zeros((self.width, 0), dtype=np.int32)
 
@@ -130,6 +138,7 @@ class SingleJob(Job):
     ) -> None:
         super().__init__(request, rows, 1)
         params = request.params
+        self.chain = request.chain(vocabulary)
         self._random = None if is_greedy(params) else sampling.generator(params.seed, index)
         self._scored = is_scored(params)
         self._stop_strings = [string.encode() for string in stop_strings(params)]
@@ -158,6 +167,8 @@ class SingleJob(Job):
             processed = sampling.narrow(logits, params)
             token = sampling.draw(processed, self._random)
         self._tokens.append(token)
+        if self.chain:
+            self.chain.append(token)
         if self._scored:
             scored = processed if params.logprobs_mode == "processed" else logits
             self._positions.append(sampling.position(scored, token, params.logprobs or 0))

@@ -13,6 +13,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ..beams.options import beam_width
+from ..processors.plan import make_plan
 from ..prompts import checks
 from ..prompts.forms import is_embedding_prompt
 from ..prompts.resolve import ModelInput, ResolvedPrompt, resolve_prompt
@@ -154,8 +155,9 @@ class LLM:
         prompt, rows = self._resolve(inputs, params)
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this LLM has none; use stop_token_ids")
+        max_new_tokens = self._limits.max_new_tokens(len(prompt), params)
         request = Request(
-            next(self._request_ids), prompt, params, self._limits.max_new_tokens(len(prompt), params)
+            next(self._request_ids), prompt, params, max_new_tokens, make_plan(params, self.tokenizer)
         )
         if beam_width(params) > 1:
             return [BeamJob(request, rows, self._vocabulary)]

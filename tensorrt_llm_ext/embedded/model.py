@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -79,6 +80,8 @@ class Model:
         config = self.module.config
         if config._attn_implementation != _IMPLEMENTATION:
             raise refusal(config, "doesn't use the attention interface of transformers")
+        if "position_ids" not in inspect.signature(self.module.forward).parameters:
+            raise refusal(config, "takes no position ids")
         cache = KvCache(2)
         try:
             self.forward([Span([0, 0], [0, 1], cache.take(2), logits=1)], cache)
