@@ -104,6 +104,16 @@ def _emulate_tensors():
 
     _set(torch.Tensor, to=to, cuda=transfer, cpu=transfer, pin_memory=transfer, record_stream=_nothing)
 
+    # A model is already where it is asked to go, and copies would untie its tied weights.
+    move = torch.nn.Module.to
+
+    def move_module(self, *args, **kwargs):
+        if _is_cuda(kwargs.get("device")):
+            del kwargs["device"]
+        return move(self, *(DEVICE if _is_cuda(arg) else arg for arg in args), **kwargs)
+
+    _set(torch.nn.Module, to=move_module, cuda=lambda self, device=None: self)
+
     generator = torch.Generator
 
     class AnyGenerator(type(generator)):

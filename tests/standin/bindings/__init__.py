@@ -14,6 +14,8 @@ def install():
         _ROOT, runtime, "DataType LayerType LlmRequestState ModelConfig SamplingConfig WorldConfig"
     )
     root.steady_clock_now = runtime.steady_clock_now
+    # The stand-in's collectives ask upstream's Python for its communicator.
+    root.MpiComm.set_raw_mpi_session_by_fortran_handle = lambda handle: None
     root.ipc_nvls_supported = lambda: False
     inert.module(f"{_ROOT}.BuildInfo", ENABLE_MULTI_DEVICE=1)
     for source in (executor, configs):
