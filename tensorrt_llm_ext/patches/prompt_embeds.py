@@ -28,6 +28,7 @@ PATCH = Patch(
             "inputs.multimodal:MultimodalInput",
             mentions=("multimodal_hashes", "multimodal_positions", "multimodal_lengths"),
         ),
+        Seam("executor.utils:RequestError"),
         Seam("inputs.registry:DefaultInputProcessor"),
         Seam("llmapi.llm:_TorchLLM._build_model", mentions=("_hf_model_config", "input_processor")),
         Seam(

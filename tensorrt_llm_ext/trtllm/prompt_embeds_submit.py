@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from tensorrt_llm.executor.utils import RequestError
 from tensorrt_llm.inputs.multimodal import MultimodalInput, MultimodalParams
 from tensorrt_llm.inputs.registry import DefaultInputProcessor
 
@@ -42,15 +43,15 @@ class TextOnlyTokenizer:
 
 
 def tokens_prompt(llm: Any, prompt: Any, sampling_params: Any, disaggregated_params: Any) -> dict[str, Any]:
-    """The `TokensPrompt` for an embedding prompt. Raises ValueError or TypeError for one that can't run."""
+    """The `TokensPrompt` for an embedding prompt. Raises RequestError for one that can't run."""
     try:
         if obstacle := _obstacle(llm, sampling_params, disaggregated_params):
             raise ValueError(f"Embedding prompts are not supported with {obstacle}")
         add_special_tokens = getattr(sampling_params, "add_special_tokens", True)
         token_ids, rows = resolve_prompt(prompt, _model_input(llm), llm.tokenizer, add_special_tokens)
-    except (ValueError, TypeError):
+    except (ValueError, TypeError) as error:
         counts["refusals"] += 1
-        raise
+        raise RequestError(str(error)) from error
     if rows is None:
         return {"prompt_token_ids": token_ids}
     params = MultimodalParams(

@@ -161,23 +161,24 @@ def test_the_rows_are_freed_after_prefill(host, engines):
     assert engines.get(host).call(watch) == (1, 0)
 
 
+class BanAfterPlaceholders:
+    def __init__(self, token):
+        self.token = token
+
+    def __call__(self, request_id, logits, token_ids, stream, client_id):
+        assert all(history[:4] == [4, PLACEHOLDER, PLACEHOLDER, 5] for history in token_ids), token_ids
+        logits[..., self.token] = -float("inf")
+
+
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_processor_sees_the_placeholder_and_its_edits_count(host, engines, width):
     prompt = mixed_prompt([4], rows(42, 2), [5])
     banned = expected("llama", Request(prompt, max_tokens=1))[0].token_ids[0]
-
-    def ban(request_id, logits, token_ids, stream, client_id):
-        assert all(history[:4] == [4, PLACEHOLDER, PLACEHOLDER, 5] for history in token_ids), token_ids
-        logits[..., banned] = -float("inf")
-
-    def generate(llm):
-        fields = Request(prompt, width, max_tokens=6, logits_processor=ban).fields
-        return answer_of(llm.generate_async(prompt, sampling_params(llm, **fields)))
-
+    request = Request(prompt, width, max_tokens=6, logits_processor=BanAfterPlaceholders(banned))
     right = expected(
         "llama", Request(prompt, width, max_tokens=6), suppress_tokens=[banned], renormalize_logits=True
     )
-    oracle.assert_same(engines.get(host).call(generate), right)
+    oracle.assert_same(engines.get(host).generate([request])[0], right)
 
 
 class AfterTokens(transformers.LogitsProcessor):

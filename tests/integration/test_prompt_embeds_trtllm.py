@@ -208,19 +208,21 @@ OTHER_ENGINES = {
 
 def test_engines_that_cannot_serve_it_refuse_by_name(trtllm_host, engines):
     def submit_to_each(llm):
+        from tensorrt_llm.executor.utils import RequestError
+
         prompt, params = spoken(89), sampling_params(llm, max_tokens=2)
         for name, setting in OTHER_ENGINES.items():
             owner, field, value = setting(llm)
             with (
                 mock.patch.dict(vars(owner), {field: value}),
-                pytest.raises(ValueError, match=f"with {name}"),
+                pytest.raises(RequestError, match=f"with {name}"),
             ):
                 llm.generate(prompt, params)
-        with pytest.raises(ValueError, match="with disaggregated serving"):
+        with pytest.raises(RequestError, match="with disaggregated serving"):
             llm.generate(prompt, params, disaggregated_params=types.SimpleNamespace())
         with (
             mock.patch.dict(vars(llm.args), num_postprocess_workers=1),
-            pytest.raises(ValueError, match="num_postprocess_workers"),
+            pytest.raises(RequestError, match="num_postprocess_workers"),
         ):
             llm.generate(prompt, sampling_params(llm, exclude_input_from_output=False))
 
