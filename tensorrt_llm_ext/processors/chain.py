@@ -71,6 +71,11 @@ class Chain:
         except BaseException as error:
             self._fail(self.plan.recipes[index], error)
 
+    @property
+    def width_now(self) -> int:
+        """Its rows in the logits, with those of dead beams."""
+        return self.search.options.width if self.search and self.search.trellis.steps else 1
+
     def most_banned(self) -> float:
         return sum([rule.most_banned for rule in self._rules])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any, Literal
 
-from .grammar_limits import check_limits, too_deep
+from .grammar_limits import check_grammar, check_pattern, check_schema, too_deep
 from .matching import Matching, Source
 from .rule import Context, Recipe, Rule
 
@@ -21,7 +21,7 @@ class Regex(_TextConstraint):
     """The whole answer matches `pattern`, in the syntax of Rust's `regex` crate."""
 
     def __init__(self, pattern: str) -> None:
-        check_limits(pattern, "regular expression")
+        check_pattern(pattern)
         self._source = Source("regex", pattern)
 
 
@@ -38,7 +38,7 @@ class JsonSchema(_TextConstraint):
             text = schema if isinstance(schema, str) else json.dumps(schema)
         except RecursionError:
             raise too_deep("JSON schema") from None
-        check_limits(text, "JSON schema")
+        check_schema(text)
         self._source = Source("compact json" if compact else "json", text)
 
 
@@ -51,8 +51,16 @@ class Grammar(_TextConstraint):
     def __init__(self, grammar: str, *, syntax: Literal["lark", "ebnf"] | None = None) -> None:
         if syntax not in ("lark", "ebnf", None):
             raise ValueError(f"syntax must be 'lark' or 'ebnf', got {syntax!r}")
-        check_limits(grammar, "grammar")
+        check_grammar(grammar)
         self._source = Source(syntax or "lark or ebnf", grammar)
+
+
+def check_guide(guided: Any) -> None:
+    """Holds `GuidedDecodingParams` to the limits of size and nesting, for another compiler to take."""
+    if guided.structural_tag is None:
+        guide(guided)
+    else:
+        check_schema(guided.structural_tag)
 
 
 def guide(guided: Any, backend: str | None = None) -> Recipe | None:

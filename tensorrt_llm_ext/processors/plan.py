@@ -26,18 +26,13 @@ class Plan:
 
 def make_plan(params: Any, tokenizer: Any) -> Plan | None:
     """All that `params` ask for, or None. Raises `ValueError` or `TypeError` for what can't be served."""
-    own = own_processors(params.logits_processor, tokenizer)
+    own = [as_recipe(entry).tokenized(tokenizer) for entry in listed(params.logits_processor)]
     for recipe in own:
         if isinstance(recipe, UserProcessor):
             pickled(recipe)
     fields = [recipe.tokenized(tokenizer) for recipe in penalties(params)]
     recipes = in_order(own, fields, guide(params.guided_decoding))
     return Plan(recipes, *endings(params)) if recipes else None
-
-
-def own_processors(given: Any, tokenizer: Any) -> list[Recipe]:
-    """Reads the `logits_processor` field."""
-    return [_recipe(entry).tokenized(tokenizer) for entry in listed(given)]
 
 
 def listed(given: Any) -> list[Any]:
@@ -71,7 +66,7 @@ def pickled(recipe: Recipe) -> bytes:
         ) from error
 
 
-def _recipe(entry: Any) -> Recipe:
+def as_recipe(entry: Any) -> Recipe:
     if isinstance(entry, Recipe):
         return entry
     return UserProcessor(entry) if isinstance(entry, Processor) else UpstreamCallable(entry)

@@ -31,7 +31,7 @@ class Processor:
         raise NotImplementedError(f"{type(self).__name__} must define apply(state, logits)")
 
     def fork(self, state: Any) -> Any:
-        """A copy of `state` for a second beam. Return `state` itself if `advance` never changes it in place."""
+        """A copy of `state` for a second beam. `state` itself will do if `advance` never changes it."""
         return copy.deepcopy(state)
 
 

@@ -91,7 +91,7 @@ class Recipe(abc.ABC):
         return type(self).__name__
 
     def tokenized(self, tokenizer: Any) -> Recipe:
-        """An equal recipe with token ids in place of text. Called at submit, so that the engine never waits."""
+        """An equal recipe with token ids in place of text. Called at submit, off the engine's loop."""
         return self
 
     @abc.abstractmethod

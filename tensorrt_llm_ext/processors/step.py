@@ -86,8 +86,8 @@ def _normalizers(
 ) -> dict[int, list[tuple[torch.Tensor, float, torch.Tensor]]]:
     """Prepares the turn from logits to the model's own log-probabilities, for the chains that take it.
 
-    Where that comes first it is made at once. Otherwise the normaliser of the unedited rows is kept, under the
-    index of the processor that needs it, with those rows and their temperature.
+    Where that comes first it is made at once. Otherwise the normaliser of the unedited rows is kept, under
+    the index of the processor that needs it, with those rows and their temperature.
     """
     groups: list[tuple[int, float, range]] = []
     for chain, rows in work:

@@ -1,0 +1,149 @@
+"""Processors for the tests. They live in a module of their own so that workers can unpickle them."""
+
+import json
+import math
+import os
+import random
+
+import torch
+
+from tensorrt_llm_ext.processors import Processor
+from tests.harness.requests import answer_of, generate, sampling_params
+
+END = 0
+
+
+def rank():
+    return int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+
+
+class Recorder:
+    """Writes down each call, and changes nothing."""
+
+    def __init__(self, path):
+        self.path = path
+
+    def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
+        call = {"shape": list(logits.shape), "token_ids": token_ids, "logits": logits[0, :, :8].tolist()}
+        with open(self.path, "a") as file:
+            print(json.dumps(call), file=file)
+
+    def calls(self):
+        return [json.loads(line) for line in self.path.read_text().splitlines()]
+
+
+def unlike_the_last_two(history):
+    """A mask that depends on a beam's newest tokens, so that a late or borrowed history shows."""
+    return [token for token in range(400) if (token + history[-1] + 2 * history[-2]) % 3]
+
+
+def history_mask(req_id, logits, token_ids, stream_ptr, client_id):
+    for beam, history in enumerate(token_ids):
+        mask = torch.full_like(logits[0, beam], -math.inf)
+        mask[unlike_the_last_two(history)] = 0
+        logits[0, beam] += mask
+
+
+#: `history_mask`, as `transformers` spells it.
+HISTORY_MASK = {
+    "prefix_allowed_tokens_fn": lambda _, ids: unlike_the_last_two(ids.tolist()),
+    "renormalize_logits": True,
+}
+
+
+class HistoryMask(Processor):
+    """`history_mask` with a state that is changed in place, so that beams which share one show."""
+
+    def start(self, context):
+        return list(context.prompt_token_ids)
+
+    def advance(self, state, token):
+        state.append(token)
+        return state
+
+    def apply(self, state, logits):
+        history_mask(None, logits[None, None], [state], None, None)
+
+
+class Force:
+    """As in upstream's own test of logits processors."""
+
+    def __init__(self, token):
+        self.token = token
+
+    def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
+        logits[:] = -math.inf
+        logits[..., self.token] = 0
+
+
+class Overwrite(Processor):
+    """From the third token on, fills rows with `value`."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def start(self, context):
+        return 0
+
+    def advance(self, state, token):
+        return state + 1
+
+    def apply(self, state, logits):
+        if state >= 2:
+            logits.fill_(self.value)
+
+
+class Raises(Overwrite):
+    def __init__(self, on_ranks=None):
+        self.on_ranks = on_ranks
+
+    def apply(self, state, logits):
+        if state >= 2 and (self.on_ranks is None or rank() in self.on_ranks):
+            raise KeyError("no such rhyme")
+
+
+def raising_callable(req_id, logits, token_ids, stream_ptr, client_id):
+    raise KeyError("no such rhyme")
+
+
+class MaskOnRanks(HistoryMask):
+    """The mask on these ranks, and noise that would end the request early on the others."""
+
+    def __init__(self, ranks):
+        self.ranks = ranks
+
+    def apply(self, state, logits):
+        if rank() in self.ranks:
+            super().apply(state, logits)
+        else:
+            logits[[END, random.randrange(400)]] += 100
+
+
+class LostInTransit(HistoryMask):
+    """Pickles, and can't be unpickled, like a class that only the client has."""
+
+    def __reduce__(self):
+        return __import__, ("a_module_that_workers_lack",)
+
+
+def generate_in_one_pass(llm, requests):
+    """Holds upstream's executor back until every request waits, so that all prompts share a pass."""
+    executor = getattr(getattr(llm, "_executor", None), "engine", None)
+    if executor is None:
+        return generate(llm, requests)
+    inbox = executor.executor_request_queue.request_queue
+    held = []
+    inbox.put = held.append
+    try:
+        futures = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests]
+    finally:
+        del inbox.put
+        with inbox.not_empty:
+            inbox.queue.extend(held)
+            inbox.not_empty.notify()
+    return [answer_of(future) for future in futures]
+
+
+class Flatten:
+    def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
+        logits[:] = torch.arange(logits.shape[-1])
