@@ -1,20 +1,43 @@
-"""Show each patch's state on the installed TensorRT-LLM."""
+"""Show each patch's state on the installed TensorRT-LLM, or on a source tree.
+
+The exit status is 1 if a patch is unsupported, and else 0. Run it with --source before an upgrade.
+"""
 
 import argparse
 import importlib
 import importlib.util
+from pathlib import Path
 
-from ..overlay import State, status
+from ..overlay import SourceTree, State, status
+from ..overlay.plan import Plan, all_patches
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    del parser
+    parser.add_argument(
+        "--source",
+        type=Path,
+        metavar="DIR",
+        help="a checkout, an unpacked wheel or a tensorrt_llm/ folder; it is read, never imported",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
-    if importlib.util.find_spec("tensorrt_llm") is None:
-        print("tensorrt_llm is not installed, so no patch applies. The embedded host works without it.")
+    if args.source is not None:
+        found = Plan.from_environment(_tree(args.source.expanduser()), all_patches()).status()
     else:
-        importlib.import_module("tensorrt_llm")
-    print(found := status())
+        if importlib.util.find_spec("tensorrt_llm") is None:
+            print("tensorrt_llm is not installed, so no patch applies. The embedded host works without it.")
+        else:
+            importlib.import_module("tensorrt_llm")
+        found = status()
+    print(found)
+    if details := found.details():
+        print(f"\n{details}")
     return 1 if found.named(State.UNSUPPORTED) else 0
+
+
+def _tree(folder: Path) -> SourceTree:
+    for package in (folder / "tensorrt_llm", folder):
+        if (package / "_torch" / "pyexecutor").is_dir():
+            return SourceTree(package)
+    raise ValueError(f"{folder} is not TensorRT-LLM's source: it has no tensorrt_llm/_torch/pyexecutor/")

@@ -11,8 +11,8 @@ import wrapt
 
 from ..telemetry import warn_once
 from .ledger import Ledger
-from .patch import Finding, Patch, State
-from .plan import all_patches, assess
+from .patch import Finding, State
+from .plan import VERIFY, Plan, all_patches
 from .report import Status
 from .source import SourceTree
 
@@ -56,18 +56,6 @@ def status() -> Status:
     return Status({patch.name: finding for patch in all_patches()})
 
 
-def disabled_names(patches: list[Patch]) -> set[str]:
-    names = {name.strip() for name in os.environ.get("TLLM_EXT_DISABLE", "").split(",")} - {""}
-    known = [patch.name for patch in patches]
-    if unknown := names.difference(known):
-        # A misspelt name would leave on what the operator meant to switch off.
-        raise ValueError(
-            f"TLLM_EXT_DISABLE names no such patch: {', '.join(sorted(unknown))}. "
-            f"The patches are: {', '.join(known)}"
-        )
-    return names
-
-
 def _attach(upstream: ModuleType) -> None:
     global _status
     with _lock:
@@ -82,13 +70,13 @@ def _attach(upstream: ModuleType) -> None:
 
 def _apply_all(tree: SourceTree) -> Status:
     patches = all_patches()
-    disabled = disabled_names(patches)
+    plan = Plan.from_environment(tree, patches)
     found = Status()
     for patch in patches:
-        found[patch.name] = assess(patch, tree, found, disabled)
+        found[patch.name] = plan.assess(patch, found)
         if found[patch.name].state is State.APPLIED:
             try:
-                _ledger.apply(patch)
+                _ledger.apply(patch, tree)
             except Exception as error:
                 found[patch.name] = Finding(State.UNSUPPORTED, f"{type(error).__name__}: {error}")
     if unsupported := found.named(State.UNSUPPORTED):
@@ -97,4 +85,9 @@ def _apply_all(tree: SourceTree) -> Status:
         if os.environ.get("TLLM_EXT_STRICT") == "1":
             raise RuntimeError(message)
         warn_once(message)
+    if untested := [name for name in found.named(State.APPLIED) if found[name].changed]:
+        warn_once(
+            f"tensorrt_llm_ext applies {', '.join(untested)} to a TensorRT-LLM that they have never run on, "
+            f"since TLLM_EXT_UNTESTED=1. Check the tokens with `{VERIFY}`."
+        )
     return found

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .patch import Patch
+from .source import SourceTree
 
 
 class Ledger:
@@ -15,7 +16,7 @@ class Ledger:
         self._package = package
         self._originals: list[tuple[object, str, object]] = []
 
-    def apply(self, patch: Patch) -> None:
+    def apply(self, patch: Patch, tree: SourceTree) -> None:
         """Sets all of the patch's wrappers, or raises and sets none."""
         for module in patch.modules:
             importlib.import_module(f"..trtllm.{module}", __package__)
@@ -23,7 +24,7 @@ class Ledger:
         try:
             for seam, wrapper in patch.wrappers:
                 *owners, name = seam.path
-                module_object = importlib.import_module(f"{self._package}.{seam.module}")
+                module_object = importlib.import_module(f"{self._package}.{tree.home(seam)}")
                 owner = functools.reduce(getattr, owners, module_object)
                 original = vars(owner)[name]
                 setattr(owner, name, _wrapped(original, wrapper))

@@ -31,6 +31,10 @@ class State(str, enum.Enum):
 class Finding:
     state: State
     reason: str = ""
+    #: Each seam that the source lacks.
+    missing: tuple[str, ...] = ()
+    #: Each function that differs from the one that the patch has run with.
+    changed: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,13 @@ class Status(dict[str, Finding]):
             f"{state.value}: {', '.join(names)}" for state in State if (names := self.named(state))
         )
 
+    def details(self) -> str:
+        """A line for each missing seam, by patch, and for each function that has changed."""
+        lines = [f"{name}: {seam}" for name, finding in self.items() for seam in finding.missing]
+        changed = sorted({target for finding in self.values() for target in finding.changed})
+        sections = {"Missing seams:": lines, "Functions that differ from the tested version:": changed}
+        return "\n\n".join("\n  ".join([title, *rows]) for title, rows in sections.items() if rows)
+
     def __str__(self) -> str:
         rows = [("patch", "state", "reason")]
         rows += [(name, finding.state.value, finding.reason) for name, finding in self.items()]

@@ -7,11 +7,14 @@ uses, and gives the same answer for an installed package and for a checkout.
 from __future__ import annotations
 
 import ast
+import functools
+import re
 from pathlib import Path
 
+from ..versions import layouts
 from .patch import Seam
 
-_Function = (ast.FunctionDef, ast.AsyncFunctionDef)
+Function = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class SourceTree:
@@ -23,16 +26,33 @@ class SourceTree:
     def file(self, module: str) -> Path | None:
         base = self.package.joinpath(*module.split("."))
         return next(
-            (path for path in (base / "__init__.py", base.with_suffix(".py")) if path.is_file()), None
+            (path for path in (base / "__init__.py", base.with_suffix(".py")) if self.holds(path)), None
         )
+
+    def holds(self, path: Path) -> bool:
+        return path.is_file()
+
+    def read(self, path: Path) -> bytes:
+        return path.read_bytes()
+
+    def parse(self, module: str) -> ast.Module | None:
+        """None if there is no such module. Raises `SyntaxError`."""
+        if module not in self._modules:
+            path = self.file(module)
+            self._modules[module] = ast.parse(self.read(path), str(path)) if path else None
+        return self._modules[module]
+
+    def home(self, seam: Seam) -> str:
+        """The module in which this tree has the seam."""
+        found = (home for home in layouts.homes(seam.module) if _member(self.parse(home), seam.path[0]))
+        return next(found, seam.module)
 
     def find(self, target: str) -> ast.AST | None:
         """The statement that defines or imports "module:Class.member"."""
         seam = Seam(target)
-        node: ast.AST | None = self._parse(seam.module)
+        node: ast.AST | None = self.parse(self.home(seam))
         for name in seam.path:
-            body = getattr(node, "body", [])
-            node = next((statement for statement in reversed(body) if name in _bound(statement)), None)
+            node = _member(node, name)
         return node
 
     def has(self, seam: Seam) -> bool:
@@ -42,22 +62,28 @@ class SourceTree:
         """How the tree differs from what `seam` expects, or None."""
         node = self.find(seam.target)
         if node is None:
-            return f"{seam.target} is missing"
-        if _parameters(node)[: len(seam.takes)] != seam.takes:
+            return None if self._has_equivalent(seam, None) else f"{seam.target} is missing"
+        if parameters(node)[: len(seam.takes)] != seam.takes:
             return f"{seam.target} does not take ({', '.join(seam.takes)})"
-        if seam.mentions and (missing := set(seam.mentions) - _names(node)):
-            return f"{seam.target} does not use {', '.join(sorted(missing))}"
+        unused = set(seam.mentions) - names_in(node) if seam.mentions else set()
+        if missing := sorted(name for name in unused if not self._has_equivalent(seam, name)):
+            return f"{seam.target} does not use {', '.join(missing)}"
         return None
 
-    def _parse(self, module: str) -> ast.Module | None:
-        if module not in self._modules:
-            path = self.file(module)
-            self._modules[module] = ast.parse(path.read_bytes(), str(path)) if path else None
-        return self._modules[module]
+    @functools.cached_property
+    def words(self) -> frozenset[str]:
+        """Every identifier in the parts of upstream whose objects our modules handle."""
+        paths = (path for pattern in layouts.NAME_SOURCES for path in self.package.glob(pattern))
+        words = set(re.findall(rb"\w+", b"\n".join(map(self.read, paths))))
+        return frozenset(word.decode() for word in words)
+
+    def _has_equivalent(self, seam: Seam, name: str | None) -> bool:
+        equivalent = layouts.EQUIVALENTS.get((seam.target, name))
+        return equivalent is not None and self.has(equivalent)
 
 
-def _bound(statement: ast.stmt) -> list[str]:
-    if isinstance(statement, (*_Function, ast.ClassDef)):
+def bound_by(statement: ast.AST) -> list[str]:
+    if isinstance(statement, (*Function, ast.ClassDef)):
         return [statement.name]
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return [alias.asname or alias.name for alias in statement.names]
@@ -67,17 +93,23 @@ def _bound(statement: ast.stmt) -> list[str]:
     return []
 
 
-def _parameters(node: ast.AST) -> tuple[str, ...]:
-    if not isinstance(node, _Function):
+def parameters(node: ast.AST) -> tuple[str, ...]:
+    if not isinstance(node, Function):
         return ()
     arguments = (*node.args.posonlyargs, *node.args.args, *node.args.kwonlyargs)
     return tuple(argument.arg for argument in arguments if argument.arg not in ("self", "cls"))
 
 
-def _names(node: ast.AST) -> set[str]:
+def names_in(node: ast.AST) -> set[str]:
+    """The variables, attributes, keywords and strings under `node`."""
     names = set()
     for child in ast.walk(node):
         for field in ("id", "attr", "arg", "name", "value"):
             if isinstance(name := getattr(child, field, None), str):
                 names.add(name)
     return names
+
+
+def _member(owner: ast.AST | None, name: str) -> ast.AST | None:
+    body = getattr(owner, "body", [])
+    return next((statement for statement in reversed(body) if name in bound_by(statement)), None)

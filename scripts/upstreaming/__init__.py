@@ -1,0 +1,1 @@
+"""What `stage_upstream.py` and `record_upstream.py` are made of."""

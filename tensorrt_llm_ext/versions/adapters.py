@@ -1,0 +1,86 @@
+"""The executor's interfaces that changed shape between 1.3.0rc3 and August 2026, behind one face each."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+
+def new_sample_state(kind: type, batch: Any, **fields: Any) -> Any:
+    if "scheduled_requests" in kind.__dataclass_fields__:  # type: ignore[attr-defined]
+        return kind(scheduled_requests=batch, **fields)
+    return kind(requests=batch.context_requests_last_chunk + batch.generation_requests, **fields)
+
+
+def sampled_requests(state: Any) -> list[Any]:
+    """The requests of a sample state. Unfinished context chunks may be among them, or not."""
+    batch = getattr(state, "scheduled_requests", None)
+    return state.requests if batch is None else batch.all_requests()
+
+
+def part_of_state(state: Any, keep: Callable[[Any], bool], host: Any) -> Any:
+    """A sample state of the same class for some of the requests, in their order."""
+    batch = getattr(state, "scheduled_requests", None)
+    if batch is None:
+        return type(state)(requests=list(filter(keep, state.requests)), host=host)
+    return type(state)(scheduled_requests=part_of_batch(batch, keep), host=host)
+
+
+def part_of_batch(batch: Any, keep: Callable[[Any], bool]) -> Any:
+    part = type(batch)()
+    part.generation_requests = list(filter(keep, batch.generation_requests))
+    if hasattr(batch, "context_requests_chunking"):
+        part.context_requests_chunking = list(filter(keep, batch.context_requests_chunking))
+        part.context_requests_last_chunk = list(filter(keep, batch.context_requests_last_chunk))
+    else:
+        part.context_requests = list(filter(keep, batch.context_requests))
+    return part
+
+
+def last_pass_requests(batch_state: Any) -> list[Any]:
+    """The requests of the pass that the overlap scheduler has under way."""
+    requests = getattr(batch_state, "all_requests", None)
+    return batch_state.scheduled_requests.all_requests() if requests is None else requests
+
+
+def answer_with_error(executor: Any, requests: list[Any], message: str) -> None:
+    # Where there is an error budget, requests' own faults would use it up and shut the engine down.
+    budgeted = "charge_budget" in inspect.signature(executor._handle_errors).parameters
+    executor._handle_errors(message, requests=requests, **({"charge_budget": False} if budgeted else {}))
+
+
+def graph_key_at(key: Any, width: int) -> Any:
+    """Upstream's key of a CUDA graph, made distinct for each beam width."""
+    if type(key) is tuple:
+        return (*key, width)
+    # A named key can't grow. This field is always true without speculative decoding, which beams exclude.
+    return key and key._replace(is_all_greedy_sample=width)
+
+
+def width_of_graph(key: Any) -> int:
+    return key[-1] if type(key) is tuple else key.is_all_greedy_sample
+
+
+def padding_fields(runner: Any, request: Any) -> dict[str, Any]:
+    """The graph runner's attributes that make it pad with `request`, which may be None."""
+    if hasattr(runner, "padding_dummy_requests"):  # by draft length
+        return {"padding_dummy_requests": {} if request is None else {0: request}}
+    return {"padding_dummy_request": request}
+
+
+def has_room_for_padding(runner: Any, cache: Any) -> bool:
+    # Where the runner makes its padding ahead of time, the cache that estimates memory has no block to spare.
+    return not (hasattr(runner, "preallocate_padding_dummies") and cache.is_estimating_kv_cache)
+
+
+def context_run_eagerly(engine: Any, batch: Any) -> contextlib.AbstractContextManager[Any]:
+    """Keeps a pass with context requests out of CUDA graphs, which later take chunks of one token."""
+    later = hasattr(batch, "context_requests_chunking")
+    return engine.no_cuda_graph() if later else contextlib.nullcontext()
+
+
+def processor_view(engine: Any) -> tuple[int, int]:
+    """The first two sizes of the logits that upstream shows a callable processor; -1 stands for the beams."""
+    return (-1, 1) if hasattr(engine, "_apply_logits_processors") else (1, -1)
