@@ -57,7 +57,12 @@ class Engine:
             self.finish([*self.scheduler.waiting, *self.scheduler.running])
 
     def step(self) -> None:
-        with self.lock, torch.no_grad():
+        device = self._model.device  # Triton launches on the current device
+        with (
+            self.lock,
+            torch.inference_mode(),
+            torch.cuda.device(device.index if device.type == "cuda" else -1),
+        ):
             batch = self.scheduler.next_pass()
             try:
                 if batch:

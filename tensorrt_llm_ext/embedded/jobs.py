@@ -30,7 +30,7 @@ class Request:
     plan: Plan | None
 
     def chain(self, vocabulary: Vocabulary | None, search: Search | None = None) -> Chain | None:
-        return self.plan and Chain(self.plan, self.prompt, self.id, vocabulary, search)
+        return Chain(self.plan, self.prompt, self.id, vocabulary, search) if self.plan else None
 
 
 class Job(abc.ABC):

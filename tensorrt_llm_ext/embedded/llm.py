@@ -27,8 +27,14 @@ from .model import Model
 from .params import KvCacheConfig, SamplingParams, check_integer, for_request
 from .results import RequestError, RequestOutput
 
-#: TensorRT-LLM's settings that change how fast it runs and not what it answers.
-_TUNING = ("attn_backend", "cuda_graph_config", "disable_overlap_scheduler", "sampler_type")
+#: TensorRT-LLM's settings that choose among implementations, of which this host has one.
+_TUNING = (
+    "attn_backend",
+    "cuda_graph_config",
+    "disable_overlap_scheduler",
+    "guided_decoding_backend",
+    "sampler_type",
+)
 _BAR_DELAY_S = 2
 _BAR_INTERVAL_S = 0.2
 

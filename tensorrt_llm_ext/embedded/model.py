@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Sequence
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from ..prompts.rows import Rows, embed_with_rows
 from .attention import PackedAttention, Span
 from .cache import KvCache
 from .checkpoint import refusal
+from .packed_linear import pack
 
 _IMPLEMENTATION = "tensorrt_llm_ext"
 #: Arguments by which a model asks for more than plain attention.
@@ -46,7 +48,12 @@ class Model:
         self.device: torch.device = module.device
         self.vocab_size, self.hidden_size = module.get_input_embeddings().weight.shape
         module.set_attn_implementation(_IMPLEMENTATION)
-        self.bytes_per_cached_token = self._try_out()
+        called: set[torch.nn.Module] = set()  # some models only read a layer's weight, which must stay plain
+        with contextlib.ExitStack() as hooks:
+            for layer in module.modules():
+                hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: called.add(layer)))
+            self.bytes_per_cached_token = self._try_out()
+        pack(module, called)
 
     def forward(self, spans: Sequence[Span], cache: KvCache) -> Tensor:
         """The logits that the spans ask for, in their order: float32 [rows, vocab]."""

@@ -27,7 +27,6 @@ _WITHOUT_EFFECT = (
 _LOWEST_INTEGER = {
     "n": 1,
     "best_of": 1,
-    "max_tokens": 1,
     "truncate_prompt_tokens": 1,
     "top_k": 0,
     "seed": 0,
@@ -59,6 +58,10 @@ class GuidedDecodingParams:
     grammar: str | None = None
     json_object: bool = False
     structural_tag: str | None = None
+
+    def __post_init__(self) -> None:
+        if len(given := [field.name for field in dataclasses.fields(self) if getattr(self, field.name)]) > 1:
+            raise ValueError(f"A request takes one guide, but got {' and '.join(given)}")
 
 
 @dataclass(slots=True, kw_only=True)
@@ -127,8 +130,7 @@ class SamplingParams:
         if self.embedding_bias is not None:
             self.embedding_bias = torch.as_tensor(self.embedding_bias, dtype=torch.float32).detach().clone()
         for name, lowest in _LOWEST_INTEGER.items():
-            if name != "max_tokens":  # refused with the request, as TensorRT-LLM does
-                check_integer(name, getattr(self, name), lowest)
+            check_integer(name, getattr(self, name), lowest)
         for name, highest in _HIGHEST_FLOAT.items():
             _check_float(name, getattr(self, name), highest)
         if self.logprobs_mode not in ("raw", "processed"):
@@ -162,7 +164,7 @@ def for_request(params: SamplingParams, end_ids: list[int]) -> SamplingParams:
     """A checked copy. Without an `end_id`, the first of `end_ids` is that and the rest are stop tokens."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"sampling_params must be a {__package__}.SamplingParams, got {type(params)}")
-    check_integer("max_tokens", params.max_tokens, _LOWEST_INTEGER["max_tokens"])
+    check_integer("max_tokens", params.max_tokens, 1)
     stop_ids = list(params.stop_token_ids or ())
     for token in stop_ids:
         check_integer("each of stop_token_ids", token, 0)

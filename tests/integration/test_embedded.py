@@ -1,7 +1,9 @@
 """What is the embedded host's own: its API, scheduler, cache and sampler."""
 
+import ast
 import asyncio
 import copy
+import dataclasses
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +17,7 @@ from tensorrt_llm_ext.embedded import LLM, GuidedDecodingParams, KvCacheConfig, 
 from tensorrt_llm_ext.embedded import llm as llm_module
 from tensorrt_llm_ext.processors import Allow, Ban, Prefix
 from tensorrt_llm_ext.prompts import mixed_prompt
-from tests.harness import models, oracle
+from tests.harness import hosts, models, oracle
 from tests.harness.models import prompt
 from tests.harness.requests import Request, answer_of, generate
 
@@ -173,6 +175,33 @@ def test_the_engine_outlives_a_failed_pass(llm, monkeypatch, error):
 def test_bad_sampling_params_are_refused(fields, cause):
     with pytest.raises(ValueError, match=cause):
         SamplingParams(**fields)
+
+
+def test_a_request_takes_one_guide():
+    with pytest.raises(ValueError, match="regex and json_object"):
+        GuidedDecodingParams(regex="a", json_object=True)
+
+
+@pytest.mark.skipif(hosts.why_absent("source") is not None, reason="needs upstream's source")
+@pytest.mark.parametrize("ours", [SamplingParams, GuidedDecodingParams])
+def test_fields_and_defaults_are_upstreams(ours):
+    module = ast.parse((hosts.source_root() / "tensorrt_llm/sampling_params.py").read_text())
+    theirs = next(node for node in module.body if getattr(node, "name", None) == ours.__name__)
+    defaults = {
+        node.target.id: "raw"
+        if ast.unparse(node.value) == "LogprobMode.RAW"
+        else ast.literal_eval(node.value)
+        for node in theirs.body
+        if isinstance(node, ast.AnnAssign) and not node.target.id.startswith("_")
+    }
+    assert {field.name: field.default for field in dataclasses.fields(ours)} == defaults
+
+
+def test_callers_may_switch_inference_mode_on_and_off():
+    llm = start()
+    with torch.inference_mode():
+        inside = llm.generate([1], params(2, max_tokens=3))
+    assert tokens(llm.generate([1], params(2, max_tokens=3))) == tokens(inside)
 
 
 def test_a_field_without_effect_warns_once(llm, caplog):

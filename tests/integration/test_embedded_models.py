@@ -39,7 +39,7 @@ def save(folder, model_type, **settings):
         ("qwen3", {"head_dim": 32}),
         ("gemma", {"head_dim": 16, "tie_word_embeddings": False}),
         ("granite", {"logits_scaling": 2.0, "attention_multiplier": 0.1}),
-        ("gpt_neox", {}),
+        ("gpt_neox", {"hidden_size": 256, "initializer_range": 0.1}),  # wide enough for packed weights
         ("mixtral", {"num_local_experts": 4}),
         ("mistral", {"sliding_window": 32}),  # no shorter than max_seq_len
     ],
