@@ -1,6 +1,7 @@
 """`thop.attention`, after thop/attentionOp.cpp and the masked multi-head attention kernel."""
 
 import functools
+import os
 from collections import namedtuple
 
 import torch
@@ -8,6 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import graphs
 from ..bindings.kv_cache import POOLS
+from ..device import MULTIPROCESSORS
 from ..errors import check, in_bounds
 from .faults import bounded, raise_pending
 from .pointwise import rotate
@@ -22,6 +24,7 @@ _NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_l
 _Call = namedtuple("_Call", _NAMES)
 _CONTEXT, _CAUSAL = 0, 1
 _ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN
+_SHARED_MEMORY = 227 * 1024 - 2048  # what an H100 leaves a block for its attention scores
 _prepared = set()
 
 
@@ -47,6 +50,7 @@ def attention(*args):
         check(rows % call.beam_width == 0, f"{rows} generation rows do not divide by width {call.beam_width}")
         tokens = len(call.qkv) - start
         check(tokens and tokens % rows == 0, f"{tokens} generation tokens do not divide among {rows} rows")
+        _check_semaphores(call, rows, max(lengths[contexts:]))
         reach = cache.table.shape[-1] * call.block_size if graphs.capturing() else max(lengths[contexts:])
         graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
 
@@ -67,6 +71,21 @@ def _prepare(call):
     message = "the attention workspace has grown, and so moved, since this graph was captured"
     graphs.before_replay(lambda: in_bounds(workspace.numel() == size, message))
     graphs.before_replay(raise_pending)
+
+
+def _check_semaphores(call, rows, longest):
+    """They are sized by requests, but a kernel that splits its rows into blocks takes one per row and head."""
+    bytes_per_position = 4 if call.qkv.dtype == torch.float32 else 6
+    # Rows are also split when they are too few to fill the GPU, but then there are enough semaphores.
+    split = min(longest, call.window) * bytes_per_position > _SHARED_MEMORY or (
+        os.environ.get("TRTLLM_ENABLE_MMHA_MULTI_BLOCK_DEBUG") == "1"
+        and int(os.environ.get("TRTLLM_MMHA_BLOCKS_PER_SEQUENCE", 0)) > 1
+    )
+    reserved = max(call.heads * call.max_num_requests, MULTIPROCESSORS)
+    in_bounds(
+        not split or rows * call.heads <= reserved,
+        f"{rows} rows of {call.heads} heads overrun the {reserved} semaphores of {call.max_num_requests} requests",
+    )
 
 
 class _Cache:

@@ -3,14 +3,16 @@
 Where ranks that disagree would hang or mix up their data, these raise.
 """
 
+import ast
 import enum
 import functools
 import math
 import os
+import re
 
 import torch
 
-from .. import graphs
+from .. import graphs, launch
 from ..errors import check, in_bounds
 from .pointwise import rms_norm
 
@@ -25,7 +27,15 @@ def _workspace_bytes():
     return int(os.environ.get("TRTLLM_ALLREDUCE_FUSION_WORKSPACE_SIZE") or 64 << 20)
 
 
-def select_strategy(x, ranks, strategy):
+@functools.cache
+def _strategy_table():
+    """Upstream's own table for an H100: [ranks, fusion, hidden size, tokens], the sizes as logarithms."""
+    header = (launch.source_root() / "cpp/tensorrt_llm/common/customAllReduceUtils.h").read_text()
+    table = re.search(r"TableSM90\s*=(.*?);", re.sub(r"//.*", "", header), re.DOTALL)[1]
+    return ast.literal_eval(table.strip().replace("{", "[").replace("}", "]"))
+
+
+def select_strategy(x, ranks, strategy, op=_NO_FUSION):
     """The native choice on GPUs that are joined by NVLink."""
     tokens, hidden = x.shape[0], x.shape[-1]
     if strategy in (Strategy.NCCL, Strategy.NCCL_SYMMETRIC, Strategy.UB):
@@ -34,9 +44,12 @@ def select_strategy(x, ranks, strategy):
     if tokens * hidden * x.element_size() > _workspace_bytes():
         return Strategy.NCCL
     if strategy == Strategy.AUTO:
-        # The native table, coarsely: it covers these sizes, and picks a custom kernel for few tokens.
-        listed = ranks < 16 and 64 < hidden < 16384 and tokens < 2048
-        return Strategy.ONESHOT if listed else Strategy.NCCL
+        choice = _strategy_table()
+        for index in (int(math.log2(ranks) - 1), op, int(math.log2(hidden) - 7), int(math.log2(tokens))):
+            if not 0 <= index < len(choice):
+                return Strategy.NCCL
+            choice = choice[index]
+        return Strategy(choice)
     if strategy == Strategy.MIN_LATENCY:
         return Strategy.ONESHOT if tokens <= _ONE_SHOT_MAX_TOKENS or hidden < ranks else Strategy.TWOSHOT
     return Strategy.ONESHOT if strategy == Strategy.TWOSHOT and tokens < ranks else Strategy(strategy)
@@ -85,7 +98,7 @@ def _exchange(x, group, call):
 
 
 def allreduce(x, residual, norm_weight, scale, bias, workspace, group, strategy, op, eps, trigger_completion):
-    strategy = select_strategy(x, len(group), strategy)
+    strategy = select_strategy(x, len(group), strategy, op)
     if strategy in (Strategy.ONESHOT, Strategy.TWOSHOT):
         check_custom_kernel(x, len(group), strategy, workspace)
     elif strategy not in (Strategy.NCCL, Strategy.NCCL_SYMMETRIC):
