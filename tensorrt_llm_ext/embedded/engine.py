@@ -87,6 +87,9 @@ class Engine:
         singles: dict[SingleJob, int] = {}
         searches: dict[tuple[int, int], dict[BeamJob, int]] = defaultdict(dict)
         for job, row in first_rows.items():
+            if job.request.params.return_generation_logits:  # with the processors' edits, as upstream's are
+                rows = logits[row : row + (job.width if job.steps else 1)]
+                job.step_logits.append(rows.to("cpu", copy=True))
             if isinstance(job, SingleJob) and not job.failure:
                 singles[job] = row
             elif isinstance(job, BeamJob) and not job.failure:
@@ -136,8 +139,6 @@ def _hand_out(logits: Tensor, spans: dict[Job, Span]) -> dict[Job, int]:
                 continue
             job.rows, begin = None, end - 1
         first_rows[job] = begin
-        if job.request.params.return_generation_logits:
-            job.step_logits.append(logits[begin:end].to("cpu", copy=True))
     return first_rows
 
 

@@ -137,7 +137,9 @@ class LLM:
         if engine is None:
             raise RuntimeError("This LLM has been shut down")
         try:
-            jobs = self._jobs(inputs, for_request(sampling_params or SamplingParams(), self._end_ids))
+            params = for_request(sampling_params or SamplingParams(), self._end_ids)
+            params.exclude_input_from_output |= streaming  # a stream never repeats the prompt
+            jobs = self._jobs(inputs, params)
         except (ValueError, TypeError) as error:
             counts["refusals"] += 1
             raise RequestError(str(error)) from error

@@ -410,6 +410,14 @@ def test_penalties_and_guides_are_applied(llm, width):
     assert len(outputs) == min(width, 2) and {output.text for output in outputs} <= {"a", "b"}
 
 
+@WIDTHS
+def test_generation_logits_show_the_processors_edits_and_context_logits_do_not(llm, width):
+    asked = {"return_context_logits": True, "return_generation_logits": True}
+    result = llm.generate([1, 2], params(width, max_tokens=3, logits_processor=Ban([7]), **asked))
+    assert result.outputs[0].generation_logits[:, 7].tolist() == [-torch.inf] * 3
+    assert result.context_logits.isfinite().all()
+
+
 def test_embedding_rows_survive_chunking_beside_other_requests():
     llm = start(max_num_tokens=5, enable_chunked_prefill=True)
     ids, table = prompt(5, 14), models.model("llama").get_input_embeddings().weight
