@@ -43,7 +43,10 @@ PATCH = Patch(
                 "num_postprocess_workers",
             ),
         ),
-        Seam("llmapi.llm_args:TorchLlmArgs", mentions=("torch_compile_config", "kv_connector_config")),
+        Seam(
+            "llmapi.llm_args:TorchLlmArgs",
+            mentions=("torch_compile_config", "kv_connector_config", "sampler_type"),
+        ),
         Seam("llmapi.llm_args:CapacitySchedulerPolicy.MAX_UTILIZATION"),
         Seam(
             "executor.result:DetokenizedGenerationResultBase._handle_response",

@@ -29,9 +29,12 @@ def as_rows(value: Any, name: str, hidden_size: int) -> torch.Tensor:
             f"{name} has hidden size {value.shape[1]}, but the model's hidden size is {hidden_size}"
         )
     if isinstance(value, np.ndarray):
-        # Torch takes no foreign byte order, negative stride, read-only array or dtype of an extension.
-        is_native = value.dtype in (np.float16, np.float32, np.float64)
-        return torch.from_numpy(np.require(value, value.dtype if is_native else np.float64, "CAWE"))
+        # Torch takes no foreign byte order, dtype of an extension, negative stride or read-only array.
+        if value.dtype not in (np.float16, np.float32, np.float64):
+            value = value.astype(np.float64)
+        if min(value.strides) < 0 or not value.flags.behaved:
+            value = value.copy()
+        return torch.from_numpy(value)
     if value.layout != torch.strided or value.is_meta:
         raise ValueError(f"{name} must be a dense tensor that holds data, not a sparse or meta tensor")
     return value.detach()

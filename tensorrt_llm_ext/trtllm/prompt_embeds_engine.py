@@ -20,6 +20,7 @@ from ..prompts.rows import Rows, embed_with_rows
 
 #: In `py_multimodal_data`, which upstream sends to every rank and gives to every child request.
 ROWS_KEY = "prompt_embeds"
+NATIVE_NGRAM_BAN = "no_repeat_ngram_size under TRTLLMSampler: it would index the logits with placeholder ids"
 
 
 def carries_rows(request: Any) -> bool:
@@ -104,10 +105,7 @@ def _check_engine(executor: Any, request: Any, rows: Rows) -> None:
     if isinstance(executor.sampler, TRTLLMSampler) and any(
         request.sampling_config.no_repeat_ngram_size or ()
     ):
-        raise ValueError(
-            "Embedding prompts are not supported with no_repeat_ngram_size under TRTLLMSampler: "
-            "it would index the logits with placeholder ids"
-        )
+        raise ValueError(f"Embedding prompts are not supported with {NATIVE_NGRAM_BAN}")  # chosen by "auto"
 
 
 def _embedding_of(model: Any) -> Embedding | None:

@@ -13,7 +13,7 @@ from ..prompts.identity import span_hash
 from ..prompts.resolve import ModelInput, resolve_prompt
 from ..prompts.rows import Rows
 from ..telemetry import counts
-from .prompt_embeds_engine import ROWS_KEY
+from .prompt_embeds_engine import NATIVE_NGRAM_BAN, ROWS_KEY
 
 
 class TokensWithRows(list[int]):
@@ -95,6 +95,8 @@ def _obstacle(llm: Any, sampling_params: Any, disaggregated_params: Any) -> str 
     cache = args.kv_cache_config
     if cache.enable_block_reuse and getattr(cache, "use_kv_cache_manager_v2", False):
         return "block reuse in use_kv_cache_manager_v2: it tells prompts apart by token ids alone"
+    if args.sampler_type == "TRTLLMSampler" and getattr(sampling_params, "no_repeat_ngram_size", None):
+        return NATIVE_NGRAM_BAN
     if args.num_postprocess_workers and not getattr(sampling_params, "exclude_input_from_output", True):
         return "exclude_input_from_output=False under num_postprocess_workers: they would decode placeholders"
     return None

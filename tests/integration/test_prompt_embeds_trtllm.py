@@ -191,11 +191,11 @@ def test_a_vision_models_own_request_reaches_the_model_untouched(trtllm_host, en
 
 
 OTHER_ENGINES = {
-    "speculative decoding": lambda llm: (llm.args, "speculative_config", object()),
     "the _autodeploy backend": lambda llm: (llm.args, "backend", "_autodeploy"),
     "the TensorRT backend": lambda llm: (llm.args, "backend", None),
     "a multimodal model": lambda llm: (llm, "input_processor", object()),
     "torch_compile_config": lambda llm: (llm.args, "torch_compile_config", object()),
+    "no_repeat_ngram_size under TRTLLMSampler": lambda llm: (llm.args, "sampler_type", "TRTLLMSampler"),
     "context parallelism": lambda llm: (llm.args.parallel_config, "cp_size", 2),
     "a KV cache connector": lambda llm: (llm.args, "kv_connector_config", object()),
     "block reuse in use_kv_cache_manager_v2": lambda llm: (
@@ -210,7 +210,7 @@ def test_engines_that_cannot_serve_it_refuse_by_name(trtllm_host, engines):
     def submit_to_each(llm):
         from tensorrt_llm.executor.utils import RequestError
 
-        prompt, params = spoken(89), sampling_params(llm, max_tokens=2)
+        prompt, params = spoken(89), sampling_params(llm, max_tokens=2, no_repeat_ngram_size=2)
         for name, setting in OTHER_ENGINES.items():
             owner, field, value = setting(llm)
             with (
@@ -227,6 +227,45 @@ def test_engines_that_cannot_serve_it_refuse_by_name(trtllm_host, engines):
             llm.generate(prompt, sampling_params(llm, exclude_input_from_output=False))
 
     engines.get(trtllm_host).call(submit_to_each)
+
+
+def test_speculative_decoding_refuses_it_and_serves_other_requests(trtllm_host, engines):
+    def speculate(llm):
+        from tensorrt_llm.llmapi import KvCacheConfig, NGramDecodingConfig
+
+        with type(llm)(
+            llm.args.model,
+            speculative_config=NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2),
+            disable_overlap_scheduler=True,
+            kv_cache_config=KvCacheConfig(max_tokens=1024),
+            max_batch_size=2,
+            max_num_tokens=64,
+            max_seq_len=64,
+        ) as drafting:
+            return generate(drafting, requests)
+
+    requests = [Request(spoken(90), max_tokens=4), Request(models.prompt(90), max_tokens=4)]
+    refused, served = engines.get(trtllm_host).call(speculate)
+    assert "not supported with speculative decoding" in refused.error
+    oracle.assert_same(served, expected("llama", requests[1]))
+
+
+def test_the_worker_refuses_what_only_it_can_see_and_serves_on(trtllm_host, engines):
+    def submit(llm):
+        with mock.patch.dict(vars(llm.args), max_seq_len=None, model_kwargs={"hidden_size": 48}):
+            too_narrow = generate(llm, [Request(mixed_prompt(torch.ones(2, 48)), max_tokens=2)])
+        with mock.patch.dict(vars(llm.args), max_seq_len=None):
+            too_long = generate(llm, [Request(mixed_prompt(rows(93, 200)), max_tokens=2)])
+        with mock.patch.dict(vars(llm._executor.engine.model_engine.model.model_config), is_generation=False):
+            no_decoder = generate(llm, [Request(spoken(93), max_tokens=2)])
+        return [answer.error for answer in too_narrow + too_long + no_decoder]
+
+    engine = engines.get(trtllm_host)
+    too_narrow, too_long, no_decoder = engine.call(submit)
+    assert "hidden size 48, but the model's hidden size is 64" in too_narrow
+    assert "200" in too_long and "max_seq_len" in too_long
+    assert "not supported with LlamaForCausalLM" in no_decoder
+    assert_served(engine, [Request(spoken(93), max_tokens=2)])
 
 
 def test_the_rows_cross_to_a_spawned_worker(trtllm_host, engines):

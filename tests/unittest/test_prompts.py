@@ -221,6 +221,15 @@ def test_chunks_of_any_size_rebuild_the_prompt(mask, chunk_size, offset):
     assert covered == np.flatnonzero(mask).tolist()
 
 
+@torch.no_grad()
+def test_placing_rows_reads_nothing_back_from_the_device():
+    """The meta device holds no values, so an operation that would wait for one raises."""
+    token_ids, resolved = resolve(mixed_prompt([1], rows(2)))
+    table = torch.nn.Embedding(VOCAB, HIDDEN, device="meta")
+    output = embed_with_rows(table, torch.tensor(token_ids, device="meta"), [resolved.chunk(0, 3)])
+    assert output.is_meta and output.shape == (3, HIDDEN)
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @torch.no_grad()
 def test_rows_reach_a_gpu_without_a_sync_and_do_not_stay():
