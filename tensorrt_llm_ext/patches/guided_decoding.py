@@ -9,8 +9,8 @@ _EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 PATCH = Patch(
     name="guided_decoding",
     fault=(
-        "Guided decoding is refused with beams, is ignored when no backend is configured, and masks the wrong "
-        "row beside a request that returns context logits."
+        "Guided decoding is refused with beams, is ignored when no backend is configured, and masks the "
+        "wrong row beside a request that returns context logits."
     ),
     report="TensorRT-LLM issue 7368",
     remove_when="the guided decoder keeps a matcher per beam",

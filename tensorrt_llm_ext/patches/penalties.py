@@ -7,8 +7,8 @@ from ..overlay.patch import Patch, Seam
 PATCH = Patch(
     name="penalties",
     fault=(
-        "TorchSampler ignores the repetition, presence and frequency penalties, no_repeat_ngram_size, bad and "
-        "bad_token_ids, counts the prompt towards min_tokens, and fails a batch that only partly has "
+        "TorchSampler ignores the repetition, presence and frequency penalties, no_repeat_ngram_size, bad "
+        "and bad_token_ids, counts the prompt towards min_tokens, and can fail a batch that only partly has "
         "embedding_bias."
     ),
     report="none: found by reading TorchSampler",

@@ -181,7 +181,8 @@ class _Walking(Rule):
 
     def edit(self, edits: Edits, rows: range) -> None:
         automaton, offsets = self._automaton, self._offsets
-        parts, starts = [], []
+        parts: list[np.ndarray] = []
+        starts = []  # per part, its row's first place
         for row, state in zip(rows, self._states, strict=True):
             if state == _ENDED:
                 parts.append(np.arange(edits.vocab_size))

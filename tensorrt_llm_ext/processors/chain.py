@@ -96,7 +96,7 @@ class Chain:
             # Live beams come first, and their scores are above -inf.
             live = self.live_beams = len(fields[news.SCORE]) - fields[news.SCORE].count(_MINUS_INFINITY_BITS)
             endings = zip(fields[news.END_SOURCE], fields[news.END_KIND], strict=True)
-            ended = [source for source, kind in endings if kind]
+            ended = [source for source, kind in endings if kind == news.Ending.TOKEN]
             self._moves.append(Move(fields[news.TOKEN][:live], fields[news.SOURCE][:live], ended))
             self.length += 1
 

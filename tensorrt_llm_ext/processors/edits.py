@@ -12,7 +12,14 @@ _BANNED = -torch.inf
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
     on_host = torch.from_numpy(values)
-    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host.to(device)
+    if device.type == "cpu":
+        return on_host
+    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+
+
+def is_host_float32(logits: torch.Tensor) -> bool:
+    """A subclass may stand for a tensor that lives elsewhere."""
+    return type(logits) is torch.Tensor and logits.is_cpu and logits.dtype is torch.float32
 
 
 class Edits:
@@ -25,6 +32,10 @@ class Edits:
         #: [rows, vocab], contiguous. A rule that can't be batched edits its rows here directly.
         self.logits = logits
         self.vocab_size = logits.shape[1]
+        self._on_host = logits.numpy() if is_host_float32(logits) else None
+        self._clear()
+
+    def _clear(self) -> None:
         self._bans: list[np.ndarray] = []
         self._additions: list[tuple[np.ndarray, np.ndarray]] = []
         self._scalings: dict[float, list[np.ndarray]] = {}
@@ -60,40 +71,52 @@ class Edits:
         self._bitmasks.append((rows, bitmask))
 
     def flush(self) -> None:
-        flat = self.logits.view(-1)
+        if self._on_host is not None:
+            self._flush_places_on_host(self._on_host)
+        elif self._bans or self._additions or self._scalings or self._kept:
+            self._flush_places(self.logits.view(-1))
+        if self._bitmasks:
+            self._flush_bitmasks()
+        self._clear()
+
+    def _flush_places(self, flat: torch.Tensor) -> None:
         if self._bans:
             flat.index_fill_(0, self._joined(self._bans), _BANNED)
-            self._bans = []
         if self._additions:
             places, values = zip(*self._additions, strict=True)
             flat.scatter_add_(0, self._joined(places), self._joined(values).to(flat.dtype))
-            self._additions = []
-        while self._scalings:
-            penalty, parts = self._scalings.popitem()
+        for penalty, parts in self._scalings.items():
             index = self._joined(parts)
             scores = flat.gather(0, index)
-            # Whatever the sign, a penalty above 1 takes the lower of the two, and one below 1 the higher.
-            pick = torch.minimum if penalty > 1 else torch.maximum
-            flat.scatter_(0, index, pick(scores * penalty, scores / penalty))
+            flat.scatter_(0, index, torch.where(scores < 0, scores * penalty, scores / penalty))
         if self._kept:
-            self._flush_kept(flat)
-        if self._bitmasks:
-            self._flush_bitmasks()
+            rows, places = zip(*self._kept, strict=True)
+            index = self._joined(places)
+            scores = flat.gather(0, index)
+            if span := adjoining(rows):
+                self.view(span).fill_(_BANNED)
+            else:
+                self.logits.index_fill_(0, self._row_index(rows), _BANNED)
+            flat.scatter_(0, index, scores)
 
-    def _flush_kept(self, flat: torch.Tensor) -> None:
-        rows, places = zip(*self._kept, strict=True)
-        self._kept = []
-        index = self._joined(places)
-        scores = flat.gather(0, index)
-        if span := adjoining(rows):
-            self.view(span).fill_(_BANNED)
-        else:
-            self.logits.index_fill_(0, self._row_index(rows), _BANNED)
-        flat.scatter_(0, index, scores)
+    def _flush_places_on_host(self, logits: np.ndarray) -> None:
+        """The same in NumPy, whose calls are cheaper. On a CPU the calls are most of the cost."""
+        flat = logits.ravel()
+        for places in self._bans:
+            flat[places] = _BANNED
+        for places, values in self._additions:
+            flat[places] += values
+        for penalty, parts in self._scalings.items():
+            for places in parts:
+                scores = flat[places]
+                flat[places] = np.where(scores < 0, scores * penalty, scores / penalty)
+        for rows, places in self._kept:
+            scores = flat[places]
+            logits[rows.start : rows.stop] = _BANNED
+            flat[places] = scores
 
     def _flush_bitmasks(self) -> None:
         rows, bitmasks = zip(*self._bitmasks, strict=True)
-        self._bitmasks = []
         packed = self._joined(bitmasks)  # [rows, bytes]
         unpacked = _clear_bits(packed.device).index_select(0, packed.flatten().int())
         banned = unpacked.view(torch.bool).view(len(packed), -1)[:, : self.vocab_size]

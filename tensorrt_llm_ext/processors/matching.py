@@ -10,7 +10,8 @@ import numpy as np
 
 from ..vocabulary import Vocabulary
 from .edits import Edits
-from .rule import Context, Move, Rule, RuleError, inherit
+from .forking import Path, inherit_matchers
+from .rule import Context, Move, Rule, RuleError
 from .token_ids import end_id
 
 _CACHED_GRAMMARS = 64
@@ -98,6 +99,8 @@ class Matching(Rule):
         self._ending_ids = [token for token in context.ending_ids if token < context.vocab_size]
         #: Per beam. None after the end token, which only `ignore_eos` gets past: that constrains nothing.
         self._matchers: list[Any] = [compiler.compiled(source).deep_copy()]
+        self._paths: list[Path | None] = [None]
+        self._length = 0
         #: Per beam, a hash of its text that is the same however the text is split into tokens.
         self._texts = [1]
         self._finished_texts: set[int] = set()
@@ -106,7 +109,10 @@ class Matching(Rule):
     def advance(self, move: Move) -> None:
         texts = self._texts
         self._finished_texts.update(texts[beam] for beam in move.ended)
-        heirs = inherit(self._matchers, move.sources, lambda matcher: matcher and matcher.deep_copy())
+        paths = self._paths
+        heirs = inherit_matchers(self._matchers, paths, move.sources, self._length)
+        self._paths = [Path(token, paths[s]) for token, s in zip(move.tokens, move.sources, strict=True)]
+        self._length += 1
         self._matchers = [self._consume(*pair) for pair in zip(heirs, move.tokens, strict=True)]
         pieces = [self._tokenizer.decode_bytes([token]) for token in move.tokens]
         self._texts = [

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .edits import Edits
-from .rule import Context, Move, Recipe, Rule, inherit
+from .rule import Context, Move, Recipe, Rule
 
 
 class Processor:
@@ -56,8 +56,10 @@ class _BeamByBeam(Rule):
         self._states = [processor.fork(processor.start(context))]
 
     def advance(self, move: Move) -> None:
-        processor = self._processor
-        heirs = inherit(self._states, move.sources, processor.fork)
+        processor, taken, heirs = self._processor, set(), []
+        for source in move.sources:  # a source's first heir takes its state, and the others a fork
+            heirs.append(processor.fork(self._states[source]) if source in taken else self._states[source])
+            taken.add(source)
         self._states = [processor.advance(*pair) for pair in zip(heirs, move.tokens, strict=True)]
 
     def edit(self, edits: Edits, rows: range) -> None:

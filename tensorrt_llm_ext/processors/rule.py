@@ -9,17 +9,15 @@ from __future__ import annotations
 import abc
 import enum
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..vocabulary import Vocabulary
 from .edits import Edits
-
-State = TypeVar("State")
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Move(NamedTuple):
 
     tokens: list[int]
     sources: list[int]
-    #: The beams that ended in this step.
+    #: The beams that took an ending token in this step.
     ended: Sequence[int] = ()
 
 
@@ -116,13 +114,3 @@ class History:
         grown[:, :-1] = self.tokens if len(self.tokens) == 1 else self.tokens[move.sources]
         grown[:, -1] = move.tokens
         self.tokens = grown
-
-
-def inherit(states: Sequence[State], sources: Sequence[int], fork: Callable[[State], State]) -> list[State]:
-    """A state of its own for each new beam. A source's first heir takes the original, the others a fork."""
-    taken = set()
-    heirs = []
-    for source in sources:
-        heirs.append(fork(states[source]) if source in taken else states[source])
-        taken.add(source)
-    return heirs

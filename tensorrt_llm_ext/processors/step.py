@@ -18,31 +18,35 @@ def run(logits: torch.Tensor, jobs: Sequence[Job]) -> dict[int, str]:
 
     The requests' first processors run together, then their second ones, and so on.
     """
-    with torch.inference_mode():
-        edits = Edits(logits.contiguous())
-        for chain, _ in jobs:
-            if chain.failure is None:
-                chain.catch_up(edits)
-        work = [(chain, range(row, row + chain.live_beams)) for chain, row in jobs]
-        normalizers = _normalizers(edits, work)
-        for index in range(max([len(chain.plan.recipes) for chain, _ in jobs], default=0)):
-            for view, temperature, normalizer in normalizers.get(index, ()):
-                (view if temperature == 1 else view.div_(temperature)).sub_(normalizer)
-            for chain, rows in work:
-                if index < len(chain.plan.recipes) and chain.failure is None:
-                    chain.edit(index, edits, rows)
-            edits.flush()
+    if not torch.is_inference_mode_enabled():  # the logits may have been made in that mode
+        with torch.inference_mode():
+            return run(logits, jobs)
+    edits = Edits(logits.contiguous())
+    work, stages = [], 0
+    for chain, row in jobs:
+        if chain.failure is None:
+            chain.catch_up(edits)
+        work.append((chain, range(row, row + chain.live_beams)))
+        stages = max(stages, len(chain.plan.recipes))
+    normalizers = _normalizers(edits, work)
+    for index in range(stages):
+        for view, temperature, normalizer in normalizers.get(index, ()):
+            (view if temperature == 1 else view.div_(temperature)).sub_(normalizer)
+        for chain, rows in work:
+            if index < len(chain.plan.recipes) and chain.failure is None:
+                chain.edit(index, edits, rows)
+        edits.flush()
 
-        failures = {}
-        for index, (chain, rows) in enumerate(work):
-            if chain.failure is not None:
-                failures[index] = chain.failure
-                edits.view(rows).zero_()
-            elif chain.runs_user_code:
-                _settle_forced_tokens(edits.view(rows))
-        if edits.logits is not logits:
-            logits.copy_(edits.logits)
-        return failures
+    failures = {}
+    for index, (chain, rows) in enumerate(work):
+        if chain.failure is not None:
+            failures[index] = chain.failure
+            edits.view(rows).zero_()
+        elif chain.runs_user_code:
+            _settle_forced_tokens(edits.view(rows))
+    if edits.logits is not logits:
+        logits.copy_(edits.logits)
+    return failures
 
 
 def check(

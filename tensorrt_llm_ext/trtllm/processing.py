@@ -24,7 +24,7 @@ _chains: weakref.WeakSet[Chain] = weakref.WeakSet()
 
 
 def admit(executor: Any, request: Any) -> None:
-    """Gives a request with processors its `py_chain`, on the ranks that sample. Call after `sampler.admit`."""
+    """Gives a request with processors its `py_chain`, on the ranks that sample. It follows `py_search`."""
     plan = envelope.take(request, Plan)
     if plan is not None and executor.dist.mapping.is_last_pp_rank():
         search, vocabulary = getattr(request, "py_search", None), executor.sampler.vocabulary
@@ -42,7 +42,7 @@ def is_needed(executor: Any, batch: Any) -> bool:
 
 @contextlib.contextmanager
 def processed(executor: Any, batch: Any, outputs: dict[str, Any]) -> Iterator[None]:
-    """Edits `outputs["logits"]` for the sampling that it encloses, and tells the sampler which requests failed."""
+    """Edits `outputs["logits"]` for the sampling that it encloses, and tells the sampler of failures."""
     logits = outputs["logits"] = drop_unwanted_context_rows(batch, outputs["logits"])
     rows = request_rows(batch)
     prompt_ends = [
@@ -91,7 +91,7 @@ def _edit(executor: Any, logits: torch.Tensor, rows: list[tuple[Any, int]]) -> N
 def _agree_with_other_ranks(
     dist: Any, logits: torch.Tensor, jobs: list[step.Job], failures: dict[int, str]
 ) -> dict[int, str]:
-    """Each tensor-parallel rank ran its own copy of the user's code: any failure counts, and rank 0's edits."""
+    """Each tensor-parallel rank ran the user's code. Any rank's failure counts, and rank 0's edits hold."""
     spans = [range(row, row + chain.width_now) for chain, row in jobs if chain.runs_user_code]
     with torch.inference_mode():
         index = row_index(spans, logits.device)

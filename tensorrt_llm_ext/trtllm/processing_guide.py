@@ -10,7 +10,7 @@ from ..processors.edits import row_index
 
 
 class DeferredGuide:
-    """Stands in for the executor's `GuidedDecoder`, and runs it later: after the processors, as upstream does."""
+    """Takes the `GuidedDecoder`'s place and runs it later, so that its mask still follows the processors."""
 
     def __init__(self, decoder: Any) -> None:
         self._decoder = decoder

@@ -86,7 +86,7 @@ def with_packed_processors(params: Any, llm: Any) -> Any:
 
 
 def with_bad_word_ids(params: Any, llm: Any) -> Any:
-    """Upstream tokenizes `bad` only while it fills in a missing `end_id`, and so not after a change either."""
+    """Upstream tokenizes `bad` only while it fills in a missing `end_id`: never for reused params."""
     if params.bad is None or llm.tokenizer is None:
         return params
     params = copy.copy(params)

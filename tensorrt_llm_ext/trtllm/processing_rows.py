@@ -30,7 +30,7 @@ def gets_token(request: Any) -> bool:
 
 
 def drop_unwanted_context_rows(batch: Any, logits: torch.Tensor) -> torch.Tensor:
-    """Gives the logits the layout that sampling counts on: one row for a prompt that returns no context logits.
+    """Leaves one row for a prompt that returns no context logits, which is what sampling counts on.
 
     Once any prompt asks for context logits, the model returns a row for every token of every prompt.
     """

@@ -13,7 +13,7 @@ from . import processor_samples as samples
 from .test_processors import at_each_width, engine  # noqa: F401 - a fixture
 
 #: The tiny model repeats itself only among few tokens.
-FAVOURED = {token: 8.0 for token in (40, 41, 42)}
+FAVOURED = dict.fromkeys((40, 41, 42), 8.0)
 BIAS = torch.zeros(models.VOCAB_SIZE).index_fill(0, torch.tensor(list(FAVOURED)), 8.0)
 SEQUENCE_BIAS = [[[token], bias] for token, bias in FAVOURED.items()]
 WORD = models.tokenizer("llama").decode([40, 41])
@@ -104,6 +104,15 @@ def test_without_the_patch_upstream_ignores_a_rule(engines, trtllm_host, rule):
     if rule == "bad":  # with an end_id, upstream refuses it
         del request.fields["end_id"]
     assert engines.get(trtllm_host, disable=("penalties",)).generate([request])[0].tokens == ignoring
+
+
+def test_without_the_patch_a_bias_fails_its_neighbour(engines, trtllm_host):
+    requests = [Request([1, 2], max_tokens=2, embedding_bias=BIAS), Request([3, 4], max_tokens=2)]
+    unpatched = engines.get(trtllm_host, disable=("penalties",), disable_overlap_scheduler=True)
+    assert unpatched.call(samples.generate_in_one_pass, requests)[1].error is not None
+    unpatched.discard()
+    answers = engines.get(trtllm_host).call(samples.generate_in_one_pass, requests)
+    oracle.assert_matches("llama", requests[1:], answers[1:])
 
 
 def test_processors_work_with_the_patch_switched_off(engines, trtllm_host):

@@ -110,6 +110,26 @@ def test_logprobs_are_those_of_the_edited_logits(engine):
             assert output.logprobs[index][token] == pytest.approx(right.item(), abs=1e-3)
 
 
+def test_generation_logits_show_the_edits(engines, host):
+    request = Request(
+        models.prompt(1), max_tokens=3, return_generation_logits=True, logits_processor=Ban([9])
+    )
+    logits = engines.get(host).generate([request])[0].outputs[0].generation_logits
+    assert logits.isinf().nonzero().tolist() == [[0, 9], [1, 9], [2, 9]]
+
+
+def test_a_paused_request_keeps_its_state(engines, trtllm_host):
+    engine = engines.get(
+        trtllm_host,
+        max_beam_width=1,
+        scheduler_config={"capacity_scheduler_policy": "MAX_UTILIZATION"},
+        kv_cache_config={"max_tokens": 192, "enable_block_reuse": False},
+    )
+    fields = {"max_tokens": 45, "ignore_eos": True, "logits_processor": samples.HistoryMask()}
+    requests = [Request(models.prompt(seed, 28), **fields) for seed in range(4)]  # 12 blocks, in a pool of 6
+    oracle.assert_matches("llama", requests, engine.generate(requests), **HISTORY_MASK)
+
+
 def test_built_ins_compose_and_equal_transformers(engine):
     banned, allowed = list(range(100, 200)), list(range(50, 350))
     processors = [Prefix([60, 61]), Ban(banned), Bias({70: 4.0, 300: 3.0}), Allow(allowed)]
