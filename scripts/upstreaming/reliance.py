@@ -1,4 +1,4 @@
-"""Works out what each patch takes from upstream by reading our own modules, so that no list is kept by hand."""
+"""Works out what each patch takes from upstream by reading our modules, so that no list is kept by hand."""
 
 from __future__ import annotations
 

@@ -44,16 +44,18 @@ class SourceTree:
 
     def home(self, seam: Seam) -> str:
         """The module in which this tree has the seam."""
-        found = (home for home in layouts.homes(seam.module) if _member(self.parse(home), seam.path[0]))
-        return next(found, seam.module)
+        for module in layouts.homes(seam.module):
+            if isinstance(
+                self._find_in(module, seam.path), (*Function, ast.ClassDef, ast.Assign, ast.AnnAssign)
+            ):
+                return module
+        inner = layouts.homes(seam.module)[-1]
+        return inner if self._find_in(inner, seam.path) else seam.module
 
     def find(self, target: str) -> ast.AST | None:
         """The statement that defines or imports "module:Class.member"."""
         seam = Seam(target)
-        node: ast.AST | None = self.parse(self.home(seam))
-        for name in seam.path:
-            node = _member(node, name)
-        return node
+        return self._find_in(self.home(seam), seam.path)
 
     def has(self, seam: Seam) -> bool:
         return self.mismatch(seam) is None
@@ -76,6 +78,9 @@ class SourceTree:
         paths = (path for pattern in layouts.NAME_SOURCES for path in self.package.glob(pattern))
         words = set(re.findall(rb"\w+", b"\n".join(map(self.read, paths))))
         return frozenset(word.decode() for word in words)
+
+    def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
+        return functools.reduce(_member, path, self.parse(module))
 
     def _has_equivalent(self, seam: Seam, name: str | None) -> bool:
         equivalent = layouts.EQUIVALENTS.get((seam.target, name))

@@ -92,8 +92,8 @@ NAME_SOURCES = (
 
 
 def homes(module: str) -> tuple[str, ...]:
-    """Where a module's definitions may be: `sampler.py` became `sampler/sampler.py`, and `scheduler.py` too."""
-    return f"{module}.{module.rpartition('.')[2]}", module
+    """Where a module's definitions may be: `sampler.py` became `sampler/sampler.py`, as did others."""
+    return module, f"{module}.{module.rpartition('.')[2]}"
 
 
 def is_staged(patch_name: str, tree: SourceTree) -> bool:

@@ -76,6 +76,8 @@ class EnginePool:
         arguments = (
             DEFAULTS | arguments | {"kv_cache_config": DEFAULT_CACHE | arguments.get("kv_cache_config", {})}
         )
+        if host == "fork" and (disable or not overlay):
+            pytest.skip("a fork's fixes can't be switched off")
         env = dict(env or {}, **({"TLLM_EXT_DISABLE": ",".join(disable)} if disable else {}))
         spec = Spec(host, models.path(model), arguments, overlay, env, spawn)
         if host == "wheel" and spec.ranks > hosts.gpu_count():

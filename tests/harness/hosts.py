@@ -5,8 +5,10 @@ import importlib.util
 import os
 from pathlib import Path
 
-TRTLLM_HOSTS = ("source", "wheel")
+TRTLLM_HOSTS = ("source", "wheel", "fork")
 HOSTS = ("embedded", *TRTLLM_HOSTS)
+#: The fork, which is the source with our fixes staged, gets the whole suite only with `--host fork`.
+DEFAULT_HOSTS = HOSTS[:-1]
 ROOT = Path(__file__).parents[2]
 
 
@@ -24,7 +26,7 @@ def gpu_count():
 @functools.cache
 def why_absent(host):
     """How to get the host, or None if it is present."""
-    if host == "source" and not (source_root() / "tensorrt_llm").is_dir():
+    if host in ("source", "fork") and not (source_root() / "tensorrt_llm").is_dir():
         return f"put TensorRT-LLM 1.3.0rc3's source in {source_root()}, or set TRTLLM_SOURCE"
     if host == "wheel" and not (importlib.util.find_spec("tensorrt_llm") and gpu_count()):
         return "install tensorrt_llm on a machine with a GPU"

@@ -1,0 +1,76 @@
+#!/usr/bin/env python3
+"""Makes one commit per patch in a git checkout of TensorRT-LLM, on its current branch. Pushes nothing.
+
+Patches that are already upstream or not needed are skipped. If any other can't be staged, the checkout
+stays as it was. See docs/upstreaming.md.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts.upstreaming import pulls
+from scripts.upstreaming.checkout import Checkout
+from scripts.upstreaming.draft import Draft, StagingError
+from tensorrt_llm_ext.overlay import State
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("checkout", type=Path, metavar="CHECKOUT", help="a clean git checkout that holds tensorrt_llm/")
+    add(
+        "--only",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="this patch and those it needs; may be repeated",
+    )
+    add("--signoff", action="store_true", help="add your Signed-off-by line, which upstream requires")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--check", action="store_true", help="find every anchor, and change nothing")
+    add("--format-patch", type=Path, metavar="DIR", help="also write each commit to DIR, for `git am --keep`")
+    try:
+        stage(parser.parse_args())
+    except (StagingError, OSError) as error:
+        print(f"{parser.prog}: error: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def stage(args: argparse.Namespace) -> None:
+    patches = pulls.chosen_patches(args.only)
+    checkout = Checkout(args.checkout)
+    checkout.refuse_if_dirty()
+    draft = Draft(checkout.package)
+    found = pulls.states(draft)
+    commits = {commit.pull.patch.name: commit for commit in pulls.commits(draft, patches, found)}
+    if args.format_patch:
+        args.format_patch.mkdir(parents=True, exist_ok=True)
+    if commits and not args.check:
+        checkout.commit(commits.values(), args.signoff)
+
+    width = max(len(patch.name) for patch in patches)
+    for patch in patches:
+        finding = found[patch.name]
+        if finding.state is not State.APPLIED:
+            print(f"{patch.name:{width}}  skipped, {finding.state.value}: {finding.reason}")
+            continue
+        pull = commits[patch.name].pull
+        print(f"{patch.name:{width}}  {'can be staged' if args.check else 'committed'}: {pull.title}")
+        if finding.changed:
+            print(f"{'':{width}}    {finding.reason}")
+        for wrapper, pin in pull.stale().items():
+            print(f"{'':{width}}    {wrapper} has changed (now {pin}), so it is staged as a decorator")
+    if args.format_patch:
+        titles = [pulls.Pull(patch).title for patch in patches]
+        for file in checkout.format_patches(titles, args.format_patch.resolve()):
+            print(f"wrote {file}")
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,190 @@
+"""What `patches/<name>/edits.py` is written in. Edits name upstream's symbols and hold only our lines.
+
+A target is "module:Class.member", as for a seam. In the code of an edit, `serving.<module>` is
+`tensorrt_llm_ext/trtllm/<module>.py`, which is then added to the fork with all that it imports.
+"""
+
+from __future__ import annotations
+
+import ast
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from tensorrt_llm_ext.overlay.source import bound_by, names_in
+
+from . import package
+from .draft import Draft, StagingError, first_line
+
+
+@dataclass(frozen=True)
+class Anchor:
+    """Picks out one statement of a function."""
+
+    description: str
+    matches: Callable[[ast.stmt], bool]
+    #: Whether the last of several will do.
+    last: bool = False
+
+
+def call(name: str) -> Anchor:
+    def calls(statement: ast.stmt) -> bool:
+        callees = (node.func for node in _own_parts(statement) if isinstance(node, ast.Call))
+        return any(name in (getattr(callee, "id", ""), getattr(callee, "attr", "")) for callee in callees)
+
+    return Anchor(f"the call of {name}", calls)
+
+
+def assignment(name: str) -> Anchor:
+    def assigns(statement: ast.stmt) -> bool:
+        stored = (node for node in _own_parts(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
+        return any(name in (getattr(node, "id", ""), getattr(node, "attr", "")) for node in stored)
+
+    return Anchor(f"the assignment to {name}", assigns)
+
+
+def condition(*names: str) -> Anchor:
+    """The whole `if` statement whose test names all of `names`."""
+    return Anchor(
+        f"the test of {' and '.join(names)}",
+        lambda statement: isinstance(statement, ast.If) and set(names) <= names_in(statement.test),
+    )
+
+
+LAST_RETURN = Anchor("the last return", lambda statement: isinstance(statement, ast.Return), last=True)
+
+
+@dataclass(frozen=True)
+class Edit:
+    target: str
+
+    def apply(self, draft: Draft) -> None:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Prepend(Edit):
+    """Puts `code` at the start of a function, after its docstring."""
+
+    code: str
+
+    def apply(self, draft: Draft) -> None:
+        module, owner = draft.definition(self.target)
+        first = owner.body[0]
+        line = first.end_lineno if ast.get_docstring(owner) else _above_comments(draft, module, first)
+        _insert(draft, self.target, line, line, self.code, first.col_offset)
+
+
+@dataclass(frozen=True)
+class Append(Edit):
+    """Puts `code` at the end of a class, or of a function that has no `return`."""
+
+    code: str
+
+    def apply(self, draft: Draft) -> None:
+        _, owner = draft.definition(self.target)
+        if not isinstance(owner, ast.ClassDef) and any(isinstance(n, ast.Return) for n in ast.walk(owner)):
+            raise StagingError(f"missing anchor: the one end of {self.target}, which can return early")
+        _insert(draft, self.target, owner.end_lineno, owner.end_lineno, self.code, owner.body[0].col_offset)
+
+
+@dataclass(frozen=True)
+class _Anchored(Edit):
+    anchor: Anchor
+    code: str
+
+    def _statement(self, draft: Draft) -> tuple[str, ast.stmt]:
+        module, owner = draft.definition(self.target)
+        statements = (node for node in ast.walk(owner) if isinstance(node, ast.stmt) and node is not owner)
+        found = sorted(filter(self.anchor.matches, statements), key=lambda node: node.lineno)
+        if not found:
+            raise StagingError(f"missing anchor: {self.anchor.description} in {self.target}")
+        if len(found) > 1 and not self.anchor.last:
+            raise StagingError(f"ambiguous anchor: {self.anchor.description} in {self.target}")
+        return module, found[-1]
+
+
+class Before(_Anchored):
+    def apply(self, draft: Draft) -> None:
+        module, statement = self._statement(draft)
+        line = _above_comments(draft, module, statement)
+        _insert(draft, self.target, line, line, self.code, statement.col_offset)
+
+
+class After(_Anchored):
+    def apply(self, draft: Draft) -> None:
+        _, statement = self._statement(draft)
+        _insert(
+            draft, self.target, statement.end_lineno, statement.end_lineno, self.code, statement.col_offset
+        )
+
+
+class Replace(_Anchored):
+    def apply(self, draft: Draft) -> None:
+        _, statement = self._statement(draft)
+        _insert(
+            draft, self.target, statement.lineno - 1, statement.end_lineno, self.code, statement.col_offset
+        )
+
+
+@dataclass(frozen=True)
+class Include(Edit):
+    """Copies our function "trtllm.module:function" to just above a top-level definition."""
+
+    ours: str
+
+    def apply(self, draft: Draft) -> None:
+        module, neighbour = draft.definition(self.target)
+        definitions, imports = package.excerpt(self.ours)
+        line = _above_comments(draft, module, neighbour)
+        draft.splice(module, line, line, f"{definitions}\n\n\n")
+        for statement in imports:
+            package.import_into(draft, module, statement)
+
+
+@dataclass(frozen=True)
+class InPlace:
+    """Edits that do the work of one of a patch's wrappers. Any other wrapper is staged as a decorator."""
+
+    wrapper: str
+    #: The wrapper's fingerprint when the edits were last checked against it. Staging prints the current one.
+    pin: str
+    edits: list[Edit]
+
+
+def decorate(draft: Draft, target: str, decorator: str) -> str:
+    """Makes `decorator` the outermost one that sees a plain function. Returns the module that it edited."""
+    module, function = draft.definition(target)
+    binders = ("staticmethod", "classmethod", "property", "override", "abstractmethod")
+    inner = [node for node in function.decorator_list if ast.unparse(node) not in binders]
+    line = (inner[0] if inner else function).lineno - 1
+    draft.splice(module, line, line, f"{' ' * function.col_offset}@{decorator}\n")
+    return module
+
+
+def _insert(draft: Draft, target: str, start: int, stop: int, code: str, indent: int) -> None:
+    module, owner = draft.definition(target)
+    code = textwrap.dedent(code).removeprefix("\n").rstrip(" ")
+    parsed = ast.parse(code)
+    uses_serving = package.add_modules_named_in(draft, parsed)
+    known = names_in(owner) | {name for node in draft.parse(module).body for name in bound_by(node)}
+    if unknown := package.free_names(parsed) - known - {package.SERVING}:
+        raise StagingError(f"missing anchor: {', '.join(sorted(unknown))} in {target}")
+    draft.splice(module, start, stop, textwrap.indent(code.removesuffix("\n") + "\n", " " * indent))
+    if uses_serving:
+        draft.add_import(module, f"from {package.ROOT} import {package.SERVING}")
+
+
+def _above_comments(draft: Draft, module: str, statement: ast.stmt) -> int:
+    lines, index = draft.lines(module), first_line(statement) - 1
+    while lines[index - 1].lstrip().startswith("#"):
+        index -= 1
+    return index
+
+
+def _own_parts(node: ast.AST) -> Iterator[ast.AST]:
+    """A statement's expressions, without those of the statements nested in it."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, (ast.stmt, ast.ExceptHandler)):
+            yield child
+            yield from _own_parts(child)

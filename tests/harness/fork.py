@@ -1,0 +1,74 @@
+"""The fork host: a copy of upstream's source on which `scripts/stage_upstream.py` has run."""
+
+import fcntl
+import functools
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from .hosts import ROOT, source_root
+
+_IDENTITY = ("-c", "user.name=Tester", "-c", "user.email=tester@localhost", "-c", "commit.gpgsign=false")
+
+
+def git(checkout, *arguments):
+    done = subprocess.run(["git", "-C", checkout, *_IDENTITY, *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def stage(checkout, *options, env=None):
+    command = [sys.executable, ROOT / "scripts/stage_upstream.py", checkout, *options]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
+
+
+@functools.cache
+def root():
+    """The staged checkout; its tag `base` is the source. It outlives the run, and so does its bytecode."""
+    version = (source_root() / "tensorrt_llm/version.py").stat().st_mtime_ns
+    folder = Path(
+        tempfile.gettempdir(), f"tensorrt_llm_ext-fork-{_hash([os.getuid(), ROOT, source_root(), version])}"
+    )
+    folder.mkdir(exist_ok=True)
+    checkout, stamp = folder / "checkout", folder / "staged-from"
+    ours = [
+        path for name in ("tensorrt_llm_ext", "patches", "scripts") for path in (ROOT / name).rglob("*.*")
+    ]
+    wanted = _hash(path.read_bytes() for path in sorted(ours) if path.suffix in (".py", ".md"))
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (checkout / ".git/refs/tags/base").exists():
+            _copy_source(checkout)
+        elif stamp.exists() and stamp.read_text() == wanted:
+            return checkout
+        stamp.unlink(missing_ok=True)
+        git(checkout, "reset", "--hard", "base")
+        done = stage(checkout)
+        assert done.returncode == 0, done.stdout + done.stderr
+        stamp.write_text(wanted)
+    return checkout
+
+
+def environment(stand_in):
+    """The stand-in's environment, turned to the fork."""
+    path = os.pathsep.join([str(Path(__file__).parent / "fork_site"), stand_in["PYTHONPATH"]])
+    return stand_in | {"TRTLLM_SOURCE": str(root()), "PYTHONPATH": path}
+
+
+def _copy_source(checkout):
+    shutil.rmtree(checkout, ignore_errors=True)
+    skip = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(source_root() / "tensorrt_llm", checkout / "tensorrt_llm", ignore=skip)
+    (checkout / "triton_kernels").symlink_to(source_root().resolve() / "triton_kernels")
+    git(checkout, "init", "--quiet")
+    git(checkout, "add", "--force", ".")
+    git(checkout, "commit", "--quiet", "--no-verify", "--message", "The source")
+    git(checkout, "update-ref", "refs/tags/base", "HEAD")
+
+
+def _hash(parts):
+    return hashlib.sha256(repr(list(parts)).encode()).hexdigest()[:12]
