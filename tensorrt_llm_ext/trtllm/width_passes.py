@@ -28,6 +28,16 @@ def pass_width(batch: Any) -> int:
     return batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else 1
 
 
+def add_padding_request(engine: Any, cache: Any, width: int) -> Any:
+    """The request that pads passes of one width up to a graph's size. It holds a block per beam."""
+    request_id = CUDA_GRAPH_DUMMY_REQUEST_ID - (width - 1)
+    (request,) = cache.add_dummy_requests(
+        [request_id], is_gen=True, use_mrope=engine.use_mrope, max_beam_width=width
+    )
+    request.is_cuda_graph_dummy = True
+    return request
+
+
 class WidthPasses:
     """Belongs to one executor: its graphs and padding requests live in that executor's cache."""
 
@@ -36,7 +46,7 @@ class WidthPasses:
         #: By width: the batch sizes that have a graph, ascending, and the request that pads up to them.
         self.graph_sizes: dict[int, list[int]] = {}
         self.padding_requests: dict[int, Any] = {}
-        self._warm_up_width = 1
+        self.warm_up_width = 1
         # Attention reads the table as packed memory, and graphs hold its address: so one buffer, many views.
         table = engine.cache_indirection_attention
         batch_size, max_width, length = table.shape
@@ -71,7 +81,7 @@ class WidthPasses:
 
     def warm_up_requests(self, engine: Any) -> Swapped:
         """Round the functions that make warm-up requests."""
-        return Swapped(engine, max_beam_width=self._warm_up_width)
+        return Swapped(engine, max_beam_width=self.warm_up_width)
 
     def capture_graphs(self, engine: Any, resource_manager: Any, capture: Callable[[], None]) -> None:
         """`capture` is upstream's loop over `engine._cuda_graph_batch_sizes`."""
@@ -87,7 +97,7 @@ class WidthPasses:
         # The graphs share a workspace that moves when it grows, so the largest must come first.
         for size, width in sorted(shapes, key=lambda shape: (shape[0] * shape[1], shape[1]), reverse=True):
             with (
-                Swapped(self, graph_sizes={width: [size]}, _warm_up_width=width),
+                Swapped(self, graph_sizes={width: [size]}, warm_up_width=width),
                 Swapped(engine, _cuda_graph_batch_sizes=[size]),
             ):
                 capture()
@@ -104,9 +114,4 @@ class WidthPasses:
         for width, sizes in sorted(self.graph_sizes.items()):
             has_gaps = len(sizes) < sizes[-1]
             if has_gaps and cache.get_num_free_blocks() > width:
-                request_id = CUDA_GRAPH_DUMMY_REQUEST_ID - (width - 1)
-                (request,) = cache.add_dummy_requests(
-                    [request_id], is_gen=True, use_mrope=engine.use_mrope, max_beam_width=width
-                )
-                request.is_cuda_graph_dummy = True
-                self.padding_requests[width] = request
+                self.padding_requests[width] = add_padding_request(engine, cache, width)

@@ -1,0 +1,71 @@
+"""Looks inside an engine. Each function runs in the engine's process, through `engine.call`."""
+
+import gc
+import threading
+import time
+
+from tensorrt_llm_ext.telemetry import counts
+from tests.harness import oracle
+from tests.harness.requests import sampling_params
+
+
+def executor_of(llm):
+    """Upstream's `PyExecutor`. Under mpirun rank 0's runs in a thread of this process."""
+    if executor := getattr(llm._executor, "engine", None):
+        return executor
+    found = (item for item in gc.get_objects() if type(item).__name__ == "PyExecutor")
+    return next(executor for executor in found if executor.worker_started and not executor.is_shutdown)
+
+
+def count_of(llm, event):
+    return counts[event]
+
+
+def held(llm):
+    """What requests hold on an engine that has gone idle. Each value should be 0."""
+    if type(llm).__module__.startswith("tensorrt_llm_ext"):
+        cache, scheduler = llm._engine.cache, llm._engine.scheduler
+        return {"cells": cache.capacity - cache.free, "jobs": len(scheduler.running) + len(scheduler.waiting)}
+    executor = executor_of(llm)
+    for _ in range(40):  # an answer is sent just before its resources are freed
+        if not any((found := _held_by(executor)).values()):
+            break
+        time.sleep(0.05)
+    return found
+
+
+def loop_error(llm, requests):
+    """What ends the event loop."""
+    errors, hook = [], threading.excepthook
+    threading.excepthook = lambda failure: errors.append(str(failure.exc_value))
+    executor = executor_of(llm)
+    for request in requests:
+        llm.generate_async(request.prompt, sampling_params(llm, **request.fields))
+    executor.worker_thread.join(60)
+    threading.excepthook = hook
+    return errors
+
+
+def assert_idle(engine):
+    found = engine.call(held)
+    assert not any(found.values()), found
+
+
+def assert_served(engine, requests, model="llama"):
+    oracle.assert_matches(model, requests, engine.generate(requests))
+    assert_idle(engine)
+
+
+def _held_by(executor):
+    engine, managers = executor.model_engine, executor.resource_manager.resource_managers.values()
+    slots = next(manager.slot_manager for manager in managers if hasattr(manager, "slot_manager"))
+    if hasattr(engine, "width_passes"):
+        padding = sum(engine.width_passes.padding_requests)
+    else:
+        padding = engine.cuda_graph_runner.padding_dummy_request is not None
+    stats = executor.kv_cache_manager.get_kv_cache_stats()
+    return {
+        "blocks": stats.used_num_blocks - padding * len(stats.num_free_blocks_per_window_size),
+        "slots": len(slots.slot_mapping),
+        "requests": len(executor.active_requests) + len(executor.waiting_queue),
+    }

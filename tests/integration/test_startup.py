@@ -1,0 +1,100 @@
+"""Engines that upstream's warm-up or memory estimate can't start."""
+
+import pytest
+
+from tests.harness import models
+from tests.harness.processes import EngineError
+from tests.harness.requests import Request
+
+from .engine_state import assert_served, executor_of
+
+PADDED = {"batch_sizes": [1, 4, 8], "enable_padding": True}
+FEW_TOKENS = {"max_beam_width": 4, "max_batch_size": 8, "max_num_tokens": 16, "cuda_graph_config": PADDED}
+SMALL_CACHE = {"max_beam_width": 4, "max_seq_len": 128, "kv_cache_config": {"max_tokens": 512}}
+#: Eight blocks of cache: not one for each beam.
+VERY_WIDE = {"max_beam_width": 16, "max_seq_len": 256, "kv_cache_config": {"max_tokens": 256}}
+
+
+def crowd(widths):
+    return [Request(models.prompt(seed), width, max_tokens=6) for seed, width in enumerate(widths)]
+
+
+def graph_shapes(llm):
+    return executor_of(llm).model_engine.width_passes.graph_sizes
+
+
+def test_more_beams_than_max_num_tokens_start_and_serve(trtllm_host, engines):
+    engine = engines.get(trtllm_host, **FEW_TOKENS)
+    assert_served(engine, crowd([4] * 6 + [1, 2]))
+    assert engine.call(graph_shapes) == {1: [1, 4, 8], 4: [1, 4]}
+
+
+def test_a_small_cache_starts_and_serves(host, engines):
+    assert_served(engines.get(host, **SMALL_CACHE), crowd([4, 4, 1, 4, 3, 4]))
+
+
+def test_a_small_cache_gets_every_graph_that_it_can_hold(trtllm_host, engines):
+    assert engines.get(trtllm_host, **SMALL_CACHE).call(graph_shapes)[4] == [1, 2, 3, 4]
+
+
+@pytest.mark.covers("startup")
+def test_a_small_cache_starts_on_several_ranks(trtllm_host, engines, ranks):
+    longest = Request(models.prompt(9, 120), max_tokens=8, ignore_eos=True)
+    assert_served(engines.get(trtllm_host, **SMALL_CACHE, **ranks), [*crowd([4, 4, 1, 4, 3]), longest])
+
+
+def test_a_wide_engine_leaves_a_narrow_request_the_whole_cache(host, engines):
+    longest = Request(models.prompt(1, 250), max_tokens=6, ignore_eos=True)
+    assert_served(engines.get(host, **VERY_WIDE), [longest, *crowd([7, 1])])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(FEW_TOKENS, "max_num_tokens"), (SMALL_CACHE, "exceeds the KV cache"), (VERY_WIDE, "Impossible to fit")],
+    ids=["few_tokens", "small_cache", "very_wide"],
+)
+def test_upstream_fails_to_start(trtllm_host, engines, arguments, message):
+    engine = engines.get(trtllm_host, overlay=False, sampler_type="TorchSampler", **arguments)
+    with pytest.raises(EngineError, match=message):
+        engine.generate([])
+
+
+def test_without_the_patch_a_wide_engine_cuts_a_narrow_request(trtllm_host, engines):
+    arguments = {"max_seq_len": 256, "kv_cache_config": {"max_tokens": 1024}, "cuda_graph_config": None}
+    engine = engines.get(trtllm_host, disable=("startup",), max_num_tokens=90, **arguments)
+    (answer,) = engine.generate([Request(models.prompt(1, 90), max_tokens=20, ignore_eos=True)])
+    assert len(answer.tokens[0]) == 6
+
+
+def what_the_estimate_held(llm, model, arguments):
+    """Starts a second engine, and notes its graphs and padding while memory is measured and afterwards."""
+    from unittest import mock
+
+    from tensorrt_llm._torch.pyexecutor._util import KvCacheCreator
+
+    def holdings(executor):
+        passes = executor.model_engine.width_passes
+        return (
+            len(executor.model_engine.cuda_graph_runner.graphs),
+            dict(passes.graph_sizes),
+            [*passes.padding_requests],
+        )
+
+    seen, measure = [], KvCacheCreator.configure_kv_cache_capacity
+
+    def watch(creator, executor):
+        seen.append(holdings(executor))
+        measure(creator, executor)
+
+    with mock.patch.object(KvCacheCreator, "configure_kv_cache_capacity", watch):
+        second = type(llm)(model, **arguments)
+    with second:
+        return [*seen, holdings(executor_of(second))]
+
+
+def test_graphs_and_padding_are_there_when_memory_is_measured(trtllm_host, engines):
+    # With few tokens and a short window, upstream makes the smallest cache that it ever does for the estimate.
+    arguments = {"max_beam_width": 8, "max_batch_size": 8, "max_num_tokens": 64, "max_seq_len": 40}
+    arguments |= {"cuda_graph_config": PADDED, "kv_cache_config": {"max_tokens": 8192}}
+    during, after = engines.get(trtllm_host).call(what_the_estimate_held, models.path("llama"), arguments)
+    assert during == after == (6, {1: [1, 4, 8], 8: [1, 4, 8]}, [1, 8])
