@@ -5,22 +5,29 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness import hosts  # noqa: E402
 from tests.harness.engines import EnginePool  # noqa: E402
 
-pytest_plugins = ["tests.harness.summary"]
+pytest_plugins = ["tests.harness.summary", "tests.harness.waives"]
 
 RANKS = {
     "tp2": {"tensor_parallel_size": 2},
     "pp2": {"pipeline_parallel_size": 2},
     "tp2pp2": {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
 }
+DEFAULT_RANKS = ("tp2", "pp2")
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "covers(*patches): the patches that this test shows on several ranks")
+    config.addinivalue_line("markers", "mpi: runs on several ranks, as does every test that takes `ranks`")
+
+
+def pytest_itemcollected(item):
+    if "ranks" in getattr(item, "fixturenames", ()):
+        item.add_marker("mpi")
 
 
 def pytest_generate_tests(metafunc):
     """`host` runs a test on every host that is present, and `trtllm_host` on those that run TensorRT-LLM."""
-    chosen = metafunc.config.getoption("host") or hosts.HOSTS
+    chosen = metafunc.config.getoption("host") or hosts.DEFAULT_HOSTS
     for name, candidates in (("host", hosts.HOSTS), ("trtllm_host", hosts.TRTLLM_HOSTS)):
         if name in metafunc.fixturenames:
             metafunc.parametrize(name, [host for host in hosts.present(candidates) if host in chosen])
@@ -42,7 +49,7 @@ def engines():
     pool.close()
 
 
-@pytest.fixture(params=["tp2", "pp2"])
+@pytest.fixture(params=DEFAULT_RANKS)
 def ranks(request):
     """`LLM(...)` arguments for TP2, then PP2. For four ranks: parametrise it indirectly with "tp2pp2"."""
     return RANKS[request.param]

@@ -4,11 +4,14 @@ The stand-in replaces parts of torch, and a broken engine can hang, so neither b
 """
 
 import os
+import runpy
 import sys
 import traceback
 from multiprocessing.connection import Client
 
 import cloudpickle
+
+from . import ranks
 
 MOST_ENGINES = 6
 
@@ -27,11 +30,10 @@ class Engines:
         llm = self._alive.pop(spec.key, None)
         if llm is None:
             from tensorrt_llm import LLM
-            from tensorrt_llm.llmapi.mpi_session import MpiCommSession
 
             self.shut_down(keep=MOST_ENGINES - 1 if spec.in_process else 0)
             under_mpirun = spec.ranks > 1 and not spec.spawn
-            session = {"_mpi_session": MpiCommSession(n_workers=spec.ranks)} if under_mpirun else {}
+            session = {"_mpi_session": session_over(spec.ranks)} if under_mpirun else {}
             llm = LLM(spec.model, **spec.arguments, **session)
         self._alive[spec.key] = llm
         return llm
@@ -51,6 +53,17 @@ class Engines:
                 package.install()
 
 
+def session_over(size):
+    """The session of the ranks that mpirun has started."""
+    from tensorrt_llm.llmapi.mpi_session import MpiCommSession
+
+    class Session(MpiCommSession):
+        def __reduce__(self):  # it stays in the arguments that upstream sends to the ranks
+            return type(None), ()
+
+    return Session(n_workers=size)
+
+
 def serve(connection):
     engines = Engines()
     while message := cloudpickle.loads(connection.recv_bytes()):
@@ -68,16 +81,17 @@ def serve(connection):
 
 
 def main(address, overlay):
-    rank = int(os.environ.get("OMPI_COMM_WORLD_RANK", 0))
+    rank = ranks.number()
+    ranks.listen(os.path.dirname(address))
     # Only rank 0 imports the overlay, and only here: it has to reach the others by itself.
     if overlay == "overlay" and rank == 0:
         import tensorrt_llm_ext  # noqa: F401
-    from tensorrt_llm.llmapi.mpi_session import MpiCommSession
+    import tensorrt_llm  # noqa: F401
 
     if rank == 0:
         serve(Client(address))
     else:
-        MpiCommSession(n_workers=int(os.environ["OMPI_COMM_WORLD_SIZE"]))  # runs rank 0's tasks until it ends
+        runpy.run_module("tensorrt_llm.llmapi.mgmn_worker_node")  # runs rank 0's tasks until it ends
 
 
 if __name__ == "__main__":

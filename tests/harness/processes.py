@@ -13,7 +13,9 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
+from . import fork
 from .hosts import ROOT
+from .ranks import whereabouts
 
 #: Seconds for one call, start-up included.
 DEADLINE = float(os.environ.get("TLLM_EXT_TEST_DEADLINE", 240))
@@ -36,13 +38,20 @@ def launch_line(host, argv, ranks=None, spawns=False):
         from tests.standin import launch
 
         command, env = launch.command(argv, ranks=ranks, spawns=spawns), launch.environment()
+        if host == "fork":
+            env = fork.environment(env)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
-    return command, {**env, "TLLM_EXT_CHECK": "1", "PYTHONUNBUFFERED": "1"}
+    return command, {**env, "TLLM_EXT_CHECK": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
 
 
 def run_python(host, arguments, ranks=None, spawns=False, env=None, deadline=DEADLINE):
     """Runs `python ARGUMENTS` on a TensorRT-LLM host. Returns its exit code and its output."""
-    command, base_env = launch_line(host, [sys.executable, *arguments], ranks, spawns)
+    return run(host, [sys.executable, *arguments], ranks, spawns, env, deadline)
+
+
+def run(host, argv, ranks=None, spawns=False, env=None, deadline=DEADLINE):
+    """As `run_python`, for any program."""
+    command, base_env = launch_line(host, argv, ranks, spawns)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(command, env=base_env | (env or {}), cwd=ROOT, stdout=log, stderr=log)
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -75,7 +84,10 @@ class Child:
         self._listener.listen()
         self._listener.settimeout(0.2)
         self._connection = None
+        self._ranks = ranks or 1
         argv = [sys.executable, "-m", "tests.harness.child", address, "overlay" if overlay else "plain"]
+        if ranks:
+            argv.insert(0, "--tag-output")  # mpirun starts each line with its rank
         command, env = launch_line(host, argv, ranks, spawns)
         if not ranks and not spawns:
             env["TLLM_WORKER_USE_SINGLE_PROCESS"] = "1"
@@ -101,10 +113,14 @@ class Child:
                 self._check(limit)
             succeeded, value = cloudpickle.loads(self._connection.recv_bytes())
         except BaseException as error:
+            if not isinstance(error, (OSError, EOFError)):
+                end(self._process)
+                raise
+            stacks = whereabouts(self._folder.name, self._ranks)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0 if isinstance(error, TimeoutError) else 5)  # mpirun names a dead rank
             end(self._process)
-            if isinstance(error, (OSError, EOFError)):
-                raise EngineLost(f"{error!r}\n{self._read_log(log_start)}") from None
-            raise
+            raise EngineLost(f"{error!r}\n{stacks}\n{self._read_log(log_start)}") from None
         finally:
             print(self._read_log(log_start), end="")  # pytest shows it when the test fails
         if not succeeded:

@@ -1,0 +1,129 @@
+"""Under tensor and pipeline parallelism the ranks stay in step, and the answers are `transformers`'."""
+
+import time
+
+import pytest
+import torch
+
+from tests.harness import Request, answer_of, models, oracle, sampling_params
+from tests.harness.ranks import on_every_rank
+from tests.harness.requests import generate
+
+from .parallel.watch import assert_ranks_agree, free_blocks, watched
+
+#: Prompts go in chunks, and not all requests of a width fit in one pass.
+TIGHT = {"max_num_tokens": 16, "enable_chunked_prefill": True, "kv_cache_config": {"tokens_per_block": 8}}
+
+
+def mixed_requests(max_tokens):
+    # More than there are slots, so that slots are used again.
+    return [
+        Request(models.prompt(seed, 3 + 4 * seed), width, max_tokens=max_tokens + seed % 4, ignore_eos=True)
+        for seed, width in enumerate([1, 8, 3, 3, 2, 1, 8, 5, 3, 1])
+    ]
+
+
+def generate_in_step(engine, requests):
+    answers, steps = engine.call(watched, generate, requests)
+    assert_ranks_agree(steps)
+    return answers, steps[0]
+
+
+@pytest.mark.covers("worker_startup", "beam_sampler", "mixed_widths")
+def test_mixed_widths(trtllm_host, engines, ranks):
+    requests = mixed_requests(12)
+    answers, steps = generate_in_step(engines.get(trtllm_host, **ranks), requests)
+    oracle.assert_matches("llama", requests, answers)
+    assert {step.width for step in steps} >= {1, 2, 3, 5, 8}
+
+
+@pytest.mark.covers("beam_sampler")
+def test_hypotheses_that_end_early(trtllm_host, engines, ranks):
+    stops = {"stop_token_ids": list(range(1, 25)), "max_tokens": 20}
+    requests = [
+        Request(models.prompt(1), 4, **stops),
+        Request(models.prompt(2), 4, length_penalty=1.0, early_stopping=0, logprobs=2, **stops),
+        Request(models.prompt(3), 3, length_penalty=2.0, early_stopping=2, **stops),
+        Request(models.prompt(4), 2, max_tokens=1),
+        Request(models.prompt(5), **stops),
+    ]
+    answers, _ = generate_in_step(engines.get(trtllm_host, **ranks), requests)
+    oracle.assert_matches("llama", requests, answers)
+    assert "stop" in {output.finish_reason for output in answers[0].outputs}
+
+
+@pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
+def test_the_message_does_not_grow_with_the_length(trtllm_host, engines, ranks):
+    request = Request(models.prompt(0), 8, max_tokens=100, ignore_eos=True)
+    answers, steps = generate_in_step(engines.get(trtllm_host, **ranks), [request])
+    oracle.assert_matches("llama", [request], answers)
+    assert len(steps) == 100
+    assert len({step.message_bytes for step in steps}) == 1
+    assert steps[0].message_bytes < 1024
+
+
+def test_requested_logits(trtllm_host, engines, ranks):
+    asked = {"max_tokens": 5, "return_generation_logits": True, "return_context_logits": True}
+    requests = [Request(models.prompt(seed), width, **asked) for seed, width in enumerate((3, 1, 2))]
+    answers, _ = generate_in_step(engines.get(trtllm_host, **ranks), requests)
+    oracle.assert_matches("llama", requests, answers)
+    for request, answer in zip(requests, answers, strict=True):
+        for output in answer.outputs:
+            with torch.inference_mode():
+                right = models.model("llama")(torch.tensor([request.prompt + output.token_ids])).logits[0]
+            length = len(request.prompt)
+            torch.testing.assert_close(answer.context_logits, right[:length], atol=1e-3, rtol=0)
+            torch.testing.assert_close(output.generation_logits, right[length - 1 : -1], atol=1e-3, rtol=0)
+
+
+def abort_some(llm, doomed, others):
+    """Aborts each doomed request a little later than the one before, while the others run or wait."""
+    futures = [
+        llm.generate_async(request.prompt, sampling_params(llm, **request.fields))
+        for request in doomed + others
+    ]
+    for future in futures[: len(doomed)]:
+        future.abort()
+        time.sleep(0.08)
+    return [answer_of(future) for future in futures]
+
+
+def check_aborts(engine):
+    doomed = [
+        Request(models.prompt(seed, 30), width, max_tokens=128, ignore_eos=True)
+        for seed, width in enumerate((4, 3, 1, 8, 3))
+    ]
+    others = mixed_requests(6)
+    before = engine.call(lambda _: on_every_rank(free_blocks))
+    answers, steps = engine.call(watched, abort_some, doomed, others)
+    assert_ranks_agree(steps)
+    for answer in answers[: len(doomed)]:
+        assert answer.error is None
+        assert {output.finish_reason for output in answer.outputs} == {"cancelled"}
+    oracle.assert_matches("llama", others, answers[len(doomed) :])
+    assert engine.call(lambda _: on_every_rank(free_blocks)) == before
+
+
+def test_aborts(trtllm_host, engines, ranks):
+    check_aborts(engines.get(trtllm_host, **ranks))
+
+
+def test_a_refused_request_leaves_the_ranks_in_step(trtllm_host, engines, ranks):
+    good = mixed_requests(4)[:3]
+    bad = [Request([1, 2], 9), Request([1, models.VOCAB_SIZE + 5], 2)]
+    answers, _ = generate_in_step(engines.get(trtllm_host, **ranks), bad + good)
+    assert "max_beam_width 8" in answers[0].error
+    assert "range" in answers[1].error
+    oracle.assert_matches("llama", good, answers[2:])
+
+
+@pytest.mark.covers("skipped_steps", "mixed_widths")
+def test_chunked_prefill_and_requests_that_sit_out_passes(trtllm_host, engines, ranks):
+    requests = mixed_requests(6) + [Request(models.prompt(seed), 8, max_tokens=6) for seed in range(3)]
+    answers, steps = generate_in_step(engines.get(trtllm_host, **ranks, **TIGHT), requests)
+    oracle.assert_matches("llama", requests, answers)
+    assert any(step.left_out for step in steps)
+
+
+def test_aborts_during_chunked_prefill(trtllm_host, engines, ranks):
+    check_aborts(engines.get(trtllm_host, **ranks, **TIGHT))

@@ -1,0 +1,218 @@
+"""However the ranks start, each gets the overlay; and if they differ, start-up fails and says where."""
+
+import importlib
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+
+import tensorrt_llm_ext
+from tests.harness import Request, hosts, models, oracle
+from tests.harness.child import session_over
+from tests.harness.engines import DEFAULT_CACHE, DEFAULTS
+from tests.harness.processes import EngineError, EngineLost, run
+from tests.harness.ranks import number, on_every_rank
+from tests.harness.requests import generate
+
+pp2 = pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
+tp2 = pytest.mark.parametrize("ranks", ["tp2"], indirect=True)
+
+MIXED = [Request(models.prompt(seed), width, max_tokens=6) for seed, width in enumerate((3, 1, 8))]
+QUICK = {"cuda_graph_config": None}
+
+
+def states():
+    return {name: finding.state.value for name, finding in sys.modules["tensorrt_llm_ext"].status().items()}
+
+
+def generate_and_count(llm, requests):
+    before = tensorrt_llm_ext.counters(llm)
+    answers = generate(llm, requests)
+    return answers, tensorrt_llm_ext.counters(llm) - before
+
+
+def check_answers_and_counters(engine):
+    answers, counts = engine.call(generate_and_count, [*MIXED, Request([1, 2], 9)])
+    oracle.assert_matches("llama", MIXED, answers[:-1])
+    # The first token comes from the prompt's pass.
+    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
+    assert counts["waits"] > 0
+
+
+def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
+    check_answers_and_counters(engines.get(trtllm_host))
+
+
+def test_counters_of_the_embedded_host(engines):
+    check_answers_and_counters(engines.get("embedded"))
+
+
+@pytest.mark.covers("worker_startup")
+def test_ranks_under_mpirun_get_the_overlay_from_the_first(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, **ranks)
+    first, second = engine.call(lambda _: on_every_rank(states))
+    assert first == second
+    assert second["mixed_widths"] == "applied"
+    check_answers_and_counters(engine)
+
+
+@pp2
+def test_spawned_ranks(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, spawn=True, **ranks, **QUICK)
+    check_answers_and_counters(engine)
+    engine.discard()
+
+
+@pp2
+def test_the_rpc_orchestrator(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, orchestrator_type="rpc", **ranks, **QUICK)
+    check_answers_and_counters(engine)
+
+
+def test_the_ray_orchestrator_is_refused_by_name(trtllm_host, engines):
+    def start(llm):
+        arguments = llm.args.model_copy(update={"orchestrator_type": "ray"})
+        llm._executor_cls.create(None, llm_args=arguments)
+
+    with pytest.raises(EngineError, match=r'orchestrator_type="ray".*TLLM_EXT_DISABLE=worker_startup'):
+        engines.get(trtllm_host).call(start)
+
+
+USER_SCRIPT = """
+import os
+import tensorrt_llm_ext
+from tensorrt_llm import LLM, SamplingParams
+
+try:
+    LLM({model!r}, **{arguments!r})
+except RuntimeError as error:
+    print("refused:", error)
+os.remove("hidden/tensorrt_llm_ext.py")
+with LLM({model!r}, **{arguments!r}) as llm:
+    results = llm.generate({prompts!r}, [SamplingParams(**fields) for fields in {fields!r}])
+    print("tokens:", [[output.token_ids for output in result.outputs] for result in results])
+    print("steps:", tensorrt_llm_ext.counters(llm)["steps.width_3"])
+"""
+
+
+@pp2
+def test_upstreams_launcher_with_a_rank_that_lacks_the_overlay_at_first(trtllm_host, ranks, tmp_path):
+    if trtllm_host == "wheel":
+        launcher = "trtllm-llmapi-launch"
+    else:
+        launcher = f"bash {hosts.source_root()}/tensorrt_llm/llmapi/trtllm-llmapi-launch"
+    (tmp_path / "hidden").mkdir()
+    (tmp_path / "hidden/tensorrt_llm_ext.py").write_text("raise ModuleNotFoundError('not on this node')")
+    script = USER_SCRIPT.format(
+        model=models.path("llama"),
+        arguments=DEFAULTS | ranks | QUICK | {"kv_cache_config": DEFAULT_CACHE},
+        prompts=[request.prompt for request in MIXED],
+        fields=[request.fields for request in MIXED],
+    )
+    (tmp_path / "user.py").write_text(script)
+    shell = f"""cd {tmp_path}
+        [ "$OMPI_COMM_WORLD_RANK" = 0 ] || export PYTHONPATH=$PWD/hidden:$PYTHONPATH
+        exec {launcher} {sys.executable} user.py"""
+    code, output = run(trtllm_host, ["sh", "-c", shell], ranks=2)
+    assert code == 0, output
+    refusal = output.partition("refused:")[2].partition("Install the same")[0]
+    assert "rank 1 on" in refusal and "not on this node" in refusal and "rank 0" not in refusal, output
+    assert f"tokens: {[oracle.expected_tokens('llama', request) for request in MIXED]}" in output
+    assert "steps: 5" in output
+    # Nothing has set up logging, and each start still says the states, once.
+    lines = [line for line in output.splitlines() if "applied: worker_startup" in line]
+    assert len(lines) == 2
+    assert "not needed: single_step_greedy" in lines[0] or trtllm_host == "wheel"
+
+
+def pretend_another_upstream(another):
+    """On rank 1, `mixed_widths` finds a tree that it can't patch."""
+    if number() == 1:
+        overlay = importlib.import_module("tensorrt_llm_ext.overlay")
+        finding = overlay.Finding(overlay.State.UNSUPPORTED, "a seam is missing")
+        patch = importlib.import_module("tensorrt_llm_ext.patches.mixed_widths").PATCH
+        patch.probe, patch.usual_probe = (
+            ((lambda _: finding), patch.probe) if another else (patch.usual_probe, None)
+        )
+        overlay.uninstall()
+        overlay.install()
+
+
+@tp2
+@pytest.mark.parametrize("orchestrator", [None, "rpc"])
+def test_a_rank_with_other_patch_states_fails_the_start(trtllm_host, engines, ranks, orchestrator):
+    arguments = DEFAULTS | ranks | {"orchestrator_type": orchestrator}
+
+    def start_again(llm):
+        llm.shutdown()
+        on_every_rank(pretend_another_upstream, True)
+        try:
+            type(llm)(llm.args.model, _mpi_session=session_over(2), **arguments)
+        finally:
+            on_every_rank(pretend_another_upstream, False)
+
+    # The odd length keeps other tests from sharing an engine that this one shuts down.
+    engine = engines.get(trtllm_host, max_seq_len=61 + bool(orchestrator), **ranks, **QUICK)
+    with pytest.raises(
+        EngineError, match=r"rank 1 on \S+: mixed_widths is unsupported \(a seam is missing\)"
+    ):
+        engine.call(start_again)
+
+
+@tp2
+def test_disabling_reaches_every_rank_with_the_dependent_patches(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, disable=["beam_sampler"], max_beam_width=1, **ranks, **QUICK)
+    for found in engine.call(lambda _: on_every_rank(states)):
+        assert (found["beam_sampler"], found["mixed_widths"]) == ("disabled", "disabled")
+        assert found["skipped_steps"] == "applied"
+    oracle.assert_matches("llama", MIXED[1:2], engine.generate(MIXED[1:2]))
+
+
+@tp2
+def test_attention_data_parallelism_is_refused_by_name(trtllm_host, engines, ranks):
+    with pytest.raises(EngineError, match="can't be served with attention data parallelism"):
+        engines.get(trtllm_host, enable_attention_dp=True, **ranks).generate(MIXED)
+
+
+@pytest.mark.parametrize("feature", ["speculative decoding", "disaggregated serving"])
+def test_other_features_are_refused_by_name(trtllm_host, engines, feature):
+    def start(llm):
+        from tensorrt_llm.llmapi import CacheTransceiverConfig, NGramDecodingConfig
+
+        arguments = {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")}
+        if feature == "speculative decoding":
+            arguments = {"speculative_config": NGramDecodingConfig(max_draft_len=2)}
+        type(llm)(llm.args.model, disable_overlap_scheduler=True, **DEFAULTS, **arguments)
+
+    with pytest.raises(EngineError, match=f"can't be served with {feature}.*max_beam_width=1"):
+        engines.get(trtllm_host).call(start)
+
+
+@pp2
+def test_without_the_sampler_beams_go_wrong_on_the_ring(trtllm_host, engines, ranks):
+    def beams_are_right(**layout):
+        request = Request(models.prompt(0), 4, max_tokens=12, ignore_eos=True)
+        arguments = {"disable": ["beam_sampler"], "sampler_type": "TorchSampler", "max_beam_width": 4}
+        engine = engines.get(trtllm_host, **arguments, **layout, **QUICK)
+        (answer,) = engine.generate([request], deadline=90)
+        return answer.error is None and sorted(answer.tokens) == sorted(
+            oracle.expected_tokens("llama", request)
+        )
+
+    assert beams_are_right()
+    assert not beams_are_right(**ranks)
+
+
+@tp2
+def test_a_lost_engine_is_reported_by_rank_and_its_ranks_end(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, **ranks)
+    processes = engine.call(lambda _: on_every_rank(os.getpid))
+    os.kill(processes[1], signal.SIGSTOP)
+    with pytest.raises(EngineLost, match=r"(?s)deadline.*rank 0:\n.*py_executor.*rank 1 is dead or does not"):
+        engine.generate(MIXED, deadline=2)
+    time.sleep(0.5)
+    for process in processes:
+        assert not psutil.pid_exists(process) or psutil.Process(process).status() == psutil.STATUS_ZOMBIE
