@@ -6,10 +6,8 @@ import os
 import sys
 from unittest import mock
 
-import torch
-
 # Both look for optional packages once. They must do so before the inert ones exist.
-import torch._dynamo
+import torch._dynamo  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
 
 from . import bindings, device, inert, kernels

@@ -31,6 +31,8 @@ _TENSOR_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
 def install():
     # `with torch.device(...)` knows the factories by identity, and lists them on first use.
     torch.utils._device._device_constructors()
+    if REAL:
+        torch.cuda.init()  # it walks over the devices, so must see their true number
     stats = {"allocated_bytes.all.current": 0, "allocated_bytes.all.peak": 0}
     _set(
         torch.cuda, mem_get_info=lambda device=None: (MEMORY, MEMORY), memory_stats=lambda device=None: stats

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+import warnings
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -130,7 +131,9 @@ class SegmentedGraph(_Graph):
 
     def capture_end(self):
         _capture.graph = None
-        self._segment.capture_end()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # two cuts in a row
+            self._segment.capture_end()
         self.steps.append(self._segment.replay)
         del self._segment
 

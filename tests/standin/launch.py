@@ -54,8 +54,7 @@ def command(argv, ranks=None, spawns=False):
     if spawns:
         # Spawned ranks need TCP, and Open MPI listens on every address: leave it only loopback.
         unshare = ["unshare", "--net"] + (["--map-root-user"] if os.geteuid() else [])
-        tcp = "OMPI_MCA_btl=self,sm,tcp OMPI_MCA_btl_tcp_if_include=lo"
-        argv = [*unshare, "sh", "-c", f'ip link set lo up && {tcp} exec "$@"', "sh", *argv]
+        argv = [*unshare, sys.executable, "-I", str(_HERE / "loopback.py"), *argv]
     return argv
 
 

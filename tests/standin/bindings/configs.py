@@ -69,5 +69,5 @@ class DecodingConfig:
 
     def __init__(self, *args, **kwargs):
         raise NotImplementedError(
-            "TRTLLMSampler is written in C++ and cannot run on the stand-in: pass sampler_type='TorchSampler'."
+            "TRTLLMSampler is written in C++ and cannot run on the stand-in: use sampler_type='TorchSampler'."
         )

@@ -74,7 +74,8 @@ class ModelConfig(Struct):
 
 WorldConfig = struct_of(
     "WorldConfig",
-    "tensor_parallelism pipeline_parallelism context_parallelism rank gpus_per_node device_ids enable_attention_dp",
+    """tensor_parallelism pipeline_parallelism context_parallelism rank gpus_per_node device_ids
+    enable_attention_dp""",
 )
 
 

@@ -74,7 +74,7 @@ def _prepare(call):
 
 
 def _check_semaphores(call, rows, longest):
-    """They are sized by requests, but a kernel that splits its rows into blocks takes one per row and head."""
+    """They are sized by requests, but a kernel that splits its rows takes one per row and head."""
     bytes_per_position = 4 if call.qkv.dtype == torch.float32 else 6
     # Rows are also split when they are too few to fill the GPU, but then there are enough semaphores.
     split = min(longest, call.window) * bytes_per_position > _SHARED_MEMORY or (
@@ -84,7 +84,7 @@ def _check_semaphores(call, rows, longest):
     reserved = max(call.heads * call.max_num_requests, MULTIPROCESSORS)
     in_bounds(
         not split or rows * call.heads <= reserved,
-        f"{rows} rows of {call.heads} heads overrun the {reserved} semaphores of {call.max_num_requests} requests",
+        f"{rows} rows of {call.heads} heads overrun the attention op's {reserved} semaphores",
     )
 
 
