@@ -78,16 +78,17 @@ class Search:
 
     def settled_length(self) -> int:
         """How many first tokens of every output are already certain, while the search is not done."""
+        shared = self.trellis.shared_prefix()
         # A stop string is cut from the output with the tokens that began it, so those can't be sent yet.
-        held_back = self.stop_strings.longest - 1 if self.stop_strings else 0
-        return max(0, self.trellis.shared_length() - held_back)
+        return len(shared) - (self.stop_strings.undecided(shared) if self.stop_strings else 0)
 
     def prefix(self, length: int) -> BeamOutput:
         """The first `length` tokens that all outputs share, for streaming."""
         return self._output(self.trellis.live()[0], length)
 
     def _output(self, hypothesis: Hypothesis, length: int) -> BeamOutput:
-        tokens, sources, log_probs = (values[:length] for values in hypothesis.path)
+        path = hypothesis.path
+        tokens, sources, log_probs = path.tokens[:length], path.sources[:length], path.log_probs[:length]
         total = hypothesis.cumulative_logprob if length == hypothesis.length else sum(log_probs)
         logprobs = None
         if self.options.logprobs is not None:

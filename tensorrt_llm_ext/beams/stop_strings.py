@@ -22,18 +22,34 @@ class StopStrings:
     def __init__(self, strings: tuple[str, ...], width: int, vocabulary: Vocabulary) -> None:
         self._strings = tuple(string.encode() for string in strings)
         self._pieces = vocabulary.pieces
-        self.longest = max(map(len, self._strings))
+        self._longest = max(map(len, self._strings))
         self._tails = [b""] * width
 
     def advance(self, tokens: list[int], sources: list[int]) -> None:
-        pieces = (self._pieces[token] if token < len(self._pieces) else b"" for token in tokens)
+        pieces = map(self._piece, tokens)
         self._tails = [
-            (self._tails[source] + piece)[-self.longest :]
+            (self._tails[source] + piece)[-self._longest :]
             for source, piece in zip(sources, pieces, strict=True)
         ]
 
     def mask_keys(self) -> list[MaskKey]:
         return [(self._strings, self._remainders(tail)) for tail in self._tails]
+
+    def undecided(self, tokens: list[int]) -> int:
+        """How many of the last tokens overlap what may turn out to be the start of a stop string."""
+        text, count = b"", 0
+        for taken, piece in enumerate(map(self._piece, reversed(tokens)), 1):
+            if len(text) >= self._longest:
+                break
+            text = piece + text
+            if any(
+                string.startswith(text[start:]) for start in range(len(piece)) for string in self._strings
+            ):
+                count = taken
+        return count
+
+    def _piece(self, token: int) -> bytes:
+        return self._pieces[token] if token < len(self._pieces) else b""  # logits may be padded
 
     def _remainders(self, tail: bytes) -> frozenset[bytes]:
         return frozenset(

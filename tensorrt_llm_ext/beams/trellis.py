@@ -90,13 +90,13 @@ class Trellis:
         """Finished and live hypotheses together, best first."""
         return _ranked(self.pool + self.live())
 
-    def shared_length(self) -> int:
-        """How many first tokens all live and finished hypotheses share. No later step can change those."""
+    def shared_prefix(self) -> list[int]:
+        """The first tokens that all live and finished hypotheses share. No later step can change those."""
         live = self.histories()[self._alive()]
         agreed = (live == live[0]).all(axis=0)  # [steps]
         for hypothesis in self.pool:
             agreed[: hypothesis.length] &= live[0, : hypothesis.length] == hypothesis.path.tokens
-        return len(agreed) if agreed.all() else int(agreed.argmin())
+        return live[0, : None if agreed.all() else agreed.argmin()].tolist()
 
     def _alive(self) -> np.ndarray:
         return self.steps[-1][news.SCORE].view(np.float32) > -np.inf

@@ -46,6 +46,10 @@ def test_length_penalty_and_early_stopping(host, engines):
 
 def test_upstreams_torch_sampler_differs_from_transformers_on_them(trtllm_host, engines):
     requests = [request for request in ending_requests() if request.fields["n"] == 4]
+    for request in requests:
+        del request.fields[
+            "stop_token_ids"
+        ]  # with these its beams run on past max_tokens, and end the engine
     engine = engines.get(trtllm_host, overlay=False, sampler_type="TorchSampler", max_beam_width=4)
     answers = engine.generate(requests)
     assert len({str(answer.tokens) for answer in answers}) == 1  # it ignores both settings
@@ -134,7 +138,7 @@ def test_beam_width_array_is_budgeted_at_its_full_width(trtllm_host, engines):
 
 
 def test_widths_of_a_hundred_and_more(host, engines):
-    engine = engines.get(host, max_beam_width=128, max_batch_size=2, max_seq_len=32, cuda_graph_config=None)
+    engine = engines.get(host, max_beam_width=128, max_batch_size=2, cuda_graph_config=None)
     assert_equals_brute_force(engine, 100, [20, 128, 100], beam_width_array=[20, 128, 100])
 
 

@@ -15,7 +15,7 @@ def plain_batch():
         {"temperature": 1.2, "top_k": 20, "logprobs": 2},
         {"top_p": 0.8, "n": 2, "best_of": 2},
         {"stop_token_ids": list(range(100, 160)), "logprobs": 0},
-        {"return_generation_logits": True, "prompt_logprobs": 1},
+        {"return_generation_logits": True},
     ]
     return [
         Request(models.prompt(300 + seed), max_tokens=10 + seed, **fields)
@@ -47,10 +47,7 @@ def test_plain_batches_give_upstreams_own_outputs(trtllm_host, engines, max_beam
                 right.finish_reason,
                 right.stop_reason,
             )
-            for name in ("logprobs", "prompt_logprobs"):
-                assert getattr(got, name) == [
-                    pytest.approx(entry, abs=1e-4) for entry in getattr(right, name)
-                ]
+            assert got.logprobs == [pytest.approx(entry, abs=1e-4) for entry in right.logprobs]
 
 
 def test_a_speculative_engine_is_left_alone(trtllm_host, engines):

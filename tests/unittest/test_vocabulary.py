@@ -37,3 +37,12 @@ def test_mask_holds_exactly_the_tokens_that_complete_a_stop_string(text):
     ]
     assert any(right)
     assert mask.tolist() == right
+
+
+@pytest.mark.parametrize(
+    ("pieces", "count"), [([" the", " was"], 0), ([" was", " the"], 1), (["e", " ", "s"], 3)]
+)
+def test_tokens_that_may_begin_a_stop_string_are_undecided(pieces, count):
+    vocabulary = Vocabulary(models.tokenizer("llama"))
+    tokens = [vocabulary.pieces.index(piece.encode()) for piece in [" sea", *pieces]]
+    assert StopStrings(("e se",), 1, vocabulary).undecided(tokens) == count
