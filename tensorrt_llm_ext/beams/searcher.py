@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 
+from ..telemetry import warn_once
 from ..transfer import to_device, to_host
 from ..vocabulary import Vocabulary
 from . import news
@@ -16,6 +17,9 @@ from .search import Search
 from .state import BeamState, StepBatch, StringEndings
 from .stop_strings import MaskKey, ending_mask
 from .torch_step import torch_step
+
+if TYPE_CHECKING:
+    from .triton_step import TritonStep
 
 
 class Entry(NamedTuple):
@@ -35,11 +39,14 @@ class StepNews:
     blocks: Any
     #: By index in the batch, for requests with `logprobs` above 1: tokens and log-probabilities.
     alternatives: dict[int, tuple[Any, Any]]
+    #: False while the values lie where the device writes them.
+    settled: bool = True
 
     def settle(self) -> StepNews:
         """Moves the values out of pinned memory into NumPy arrays, which also pickle far faster."""
-        if isinstance(self.blocks, torch.Tensor):
-            self.blocks = self.blocks.numpy().copy()
+        if not self.settled:
+            self.settled = True
+            self.blocks = np.asarray(self.blocks).copy()
             self.alternatives = {
                 index: (tokens.numpy().copy(), log_probs.numpy().copy())
                 for index, (tokens, log_probs) in self.alternatives.items()
@@ -62,6 +69,19 @@ class StepNews:
         return self.settle().blocks[:, news.TOKEN].tolist()
 
 
+class _Plan(NamedTuple):
+    """What follows from a batch's entries. It holds for as long as the same requests keep their places."""
+
+    slots: tuple[int, ...]
+    rows: tuple[int, ...]
+    layout: torch.Tensor
+    rows_needed: int
+    most_candidates: int
+    has_stop_strings: bool
+    #: The entries that ask for more than the chosen token's log-probability.
+    with_alternatives: list[int]
+
+
 class BeamSearcher:
     def __init__(
         self,
@@ -73,6 +93,28 @@ class BeamSearcher:
     ) -> None:
         self.state = BeamState(slots, max_width, max_len, device)
         self.vocabulary = vocabulary
+        self._plans: dict[int, _Plan] = {}  # by width
+        self._triton_steps: dict[torch.dtype, TritonStep | None] = {}
+
+    def warm_up(self, vocab_size: int, dtype: torch.dtype) -> None:
+        """Compiles and checks the kernels for logits of this dtype, which the first step does otherwise.
+
+        They serve every batch size, width and vocabulary, so nothing is compiled later.
+        """
+        if dtype in self._triton_steps:
+            return
+        self._triton_steps[dtype] = None
+        if self.state.device.type != "cuda":
+            return
+        try:
+            from .triton_step import TritonStep
+
+            triton_step = TritonStep(self.state.max_width, self.state.device)
+            triton_step.check(vocab_size, dtype, self.state.max_width)
+        except Exception as error:  # Triton's compiler, its C compiler and its driver each raise their own
+            warn_once(f"Beam search uses its slower torch step, because the Triton step failed: {error!r}")
+        else:
+            self._triton_steps[dtype] = triton_step
 
     def step(self, logits: torch.Tensor, entries: Sequence[Entry]) -> StepNews:
         """Advances requests of one width by a token, without waiting for the device.
@@ -80,26 +122,26 @@ class BeamSearcher:
         logits: [rows, vocab]. Each request's previous news must have been delivered, and its search must
         not be done. Afterwards `state.tokens` and `state.table` hold what the next forward pass reads.
         """
-        self._start_new(entries)
-        width = entries[0].search.options.width
-        steps = [len(entry.search.trellis.steps) for entry in entries]
-        live_widths = [
-            entry.search.options.live_width(step) for entry, step in zip(entries, steps, strict=True)
-        ]
-        layout = [[entry.slot for entry in entries], [entry.row for entry in entries], live_widths]
-        batch = StepBatch(
-            width,
-            to_device(layout, torch.int32, self.state.device),
-            most_steps=max(steps),
-            most_candidates=width * max(entry.search.candidates_per_beam for entry in entries),
-            endings=self._string_endings(entries, width, logits.shape[1]),
-        )
-        alternatives = {
-            index: _alternatives(logits, entry)
-            for index, entry in enumerate(entries)
-            if (entry.search.options.logprobs or 0) > 1
-        }
-        return StepNews(to_host(torch_step(self.state, logits, batch)), alternatives)
+        searches, slots, rows = zip(*entries, strict=True)
+        steps = [len(search.trellis.steps) for search in searches]
+        width, (row_count, vocab_size) = searches[0].options.width, logits.shape
+        plan = self._plans.get(width)
+        if plan is None or plan.slots != slots or plan.rows != rows or 0 in steps:
+            plan = self._plan(entries, steps)
+        if plan.rows_needed > row_count:
+            raise ValueError(f"the beams need {plan.rows_needed} rows of logits, and there are {row_count}")
+        endings = self._string_endings(entries, width, vocab_size) if plan.has_stop_strings else None
+        batch = StepBatch(width, plan.layout, max(steps), plan.most_candidates, endings)
+
+        self.warm_up(vocab_size, logits.dtype)
+        triton_step = self._triton_steps[logits.dtype]
+        blocks: Any
+        if triton_step is not None and triton_step.takes(logits, batch):
+            blocks = triton_step(self.state, logits, batch)
+        else:
+            blocks = to_host(torch_step(self.state, logits, batch))
+        alternatives = {index: _alternatives(logits, entries[index]) for index in plan.with_alternatives}
+        return StepNews(blocks, alternatives, settled=False)
 
     def follow(self, entries: Sequence[Entry], sources: np.ndarray) -> None:
         """Updates the table for a step that another rank took, before its news is delivered.
@@ -114,6 +156,32 @@ class BeamSearcher:
             max(len(entry.search.trellis.steps) for entry in entries),
         )
 
+    def _plan(self, entries: Sequence[Entry], steps: list[int]) -> _Plan:
+        searches, slots, rows = zip(*entries, strict=True)
+        options = [search.options for search in searches]
+        state, width = self.state, options[0].width
+        # The kernels check no index.
+        if width > state.max_width or min(slots + rows) < 0 or max(slots) >= state.slots:
+            raise ValueError(
+                f"width {width} at slots {slots} and rows {rows} doesn't fit a search state of "
+                f"{state.slots} slots and width {state.max_width}"
+            )
+        live_widths = [each.live_width(step) for each, step in zip(options, steps, strict=True)]
+        plan = _Plan(
+            slots,
+            rows,
+            layout=to_device([slots, rows, live_widths], torch.int32, state.device),
+            rows_needed=max(row + (width if step else 1) for row, step in zip(rows, steps, strict=True)),
+            most_candidates=width * max(search.candidates_per_beam for search in searches),
+            has_stop_strings=any(search.stop_strings for search in searches),
+            with_alternatives=[index for index, each in enumerate(options) if (each.logprobs or 0) > 1],
+        )
+        if 0 in steps:
+            self._start_new(entries)
+        elif all(step + 1 >= len(each.width_schedule) for each, step in zip(options, steps, strict=True)):
+            self._plans[width] = plan
+        return plan
+
     def _start_new(self, entries: Sequence[Entry]) -> None:
         new = [
             (slot, search.options, search.prompt_len, search.max_new_tokens)
@@ -122,10 +190,11 @@ class BeamSearcher:
         ]
         if new:
             self.state.reset(new)
+            # A kept plan must not outlive a slot's request.
+            taken = {slot for slot, *_ in new}
+            self._plans = {width: plan for width, plan in self._plans.items() if taken.isdisjoint(plan.slots)}
 
-    def _string_endings(self, entries: Sequence[Entry], width: int, vocab_size: int) -> StringEndings | None:
-        if not any(entry.search.stop_strings for entry in entries):
-            return None
+    def _string_endings(self, entries: Sequence[Entry], width: int, vocab_size: int) -> StringEndings:
         indices: dict[MaskKey, int] = {}
         mask_of_beam = [
             [indices.setdefault(key, len(indices)) for key in search.stop_strings.mask_keys()]

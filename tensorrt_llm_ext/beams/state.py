@@ -10,9 +10,11 @@ from ..transfer import to_device
 from .options import SearchOptions
 
 # Columns of `BeamState.integers`.
-STEP, PROMPT_LEN, MAX_NEW_TOKENS, EARLY_STOPPING, CANDIDATES_PER_BEAM, NORMALIZE = range(6)
+INTEGERS = 6
+STEP, PROMPT_LEN, MAX_NEW_TOKENS, EARLY_STOPPING, CANDIDATES_PER_BEAM, NORMALIZE = range(INTEGERS)
 # Columns of `BeamState.floats`.
-LENGTH_PENALTY, DIVERSITY_RATE, INVERSE_TEMPERATURE = range(3)
+FLOATS = 3
+LENGTH_PENALTY, DIVERSITY_RATE, INVERSE_TEMPERATURE = range(FLOATS)
 
 
 @dataclass
@@ -43,6 +45,7 @@ class BeamState:
             return torch.zeros(shape, dtype=dtype, device=device)
 
         self.device = device
+        self.slots, self.max_width, self.max_len = slots, max_width, max_len
         #: [slots, max_width]: each beam's newest token.
         self.tokens = zeros(slots, max_width)
         #: [slots, max_width]: the sum of each beam's log-probabilities; -inf when it is dead.
@@ -51,8 +54,8 @@ class BeamState:
         self.pool = zeros(slots, max_width, dtype=torch.float32)
         #: [slots, max_width, max_len]: the beam whose cache holds each position; 0 within the prompt.
         self.table = zeros(slots, max_width, max_len)
-        self.integers = zeros(slots, 6)
-        self.floats = zeros(slots, 3, dtype=torch.float32)
+        self.integers = zeros(slots, INTEGERS)
+        self.floats = zeros(slots, FLOATS, dtype=torch.float32)
         #: [slots, capacity], padded with -1. It grows for a request with more stop tokens.
         self.ending_ids = zeros(slots, 4) - 1
 
@@ -68,10 +71,10 @@ class BeamState:
             ending_ids = [*options.ending_ids, *[-1] * (capacity - len(options.ending_ids))]
             integers.append([slot, 0, prompt_len, max_new_tokens, *map(int, settings), *ending_ids])
             floats.append([options.length_penalty, options.diversity_rate, 1 / options.temperature])
-        packed = to_device(integers, torch.int32, self.device)  # [requests, 1 + 6 + capacity]
+        packed = to_device(integers, torch.int32, self.device)  # [requests, 1 + INTEGERS + capacity]
         slots = packed[:, 0].long()
-        self.integers[slots] = packed[:, 1:7]
-        self.ending_ids[slots] = packed[:, 7:]
+        self.integers[slots] = packed[:, 1 : 1 + INTEGERS]
+        self.ending_ids[slots] = packed[:, 1 + INTEGERS :]
         self.floats[slots] = to_device(floats, torch.float32, self.device)
         self.table.index_fill_(0, slots, 0)
         self.pool.index_fill_(0, slots, -torch.inf)

@@ -1,0 +1,90 @@
+# mypy: allow-untyped-defs
+"""Lists of sort keys in global memory, which one program filters and ranks.
+
+A key is an int64 that holds a float32 and an id. Keys order by value, and among equal values the lower id
+is the higher key, so no two are equal. Every size is a run-time value: nothing here is compiled per shape.
+"""
+
+import triton
+import triton.language as tl
+
+LOWEST_KEY = tl.constexpr(-(2**63))
+_ID_MASK = tl.constexpr(2**31 - 1)
+_PIVOTS = tl.constexpr(16)
+_NARROWING_ROUNDS = tl.constexpr(8)
+
+
+@triton.jit
+def make_key(values, ids):
+    ordered = _flip_negatives(values.to(tl.int32, bitcast=True))
+    return (ordered.to(tl.int64) << 32) | (ids ^ _ID_MASK).to(tl.int64)
+
+
+@triton.jit
+def key_value(keys):
+    return _flip_negatives((keys >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def key_id(keys):
+    return (keys & _ID_MASK).to(tl.int32) ^ _ID_MASK
+
+
+@triton.jit
+def _flip_negatives(bits):
+    """Maps float32 bits to integers of the same order, and back."""
+    return bits ^ ((bits >> 31) & _ID_MASK)
+
+
+@triton.jit
+def append(keys, size, new, wanted):
+    """Adds the `wanted` ones of `new` [rows, columns] to a list of `size` keys. Returns its new size."""
+    ones = wanted.to(tl.int32)
+    per_row = tl.sum(ones, axis=1)
+    places = (size + tl.cumsum(per_row, axis=0) - per_row)[:, None] + tl.cumsum(ones, axis=1) - 1
+    tl.store(keys + places, new, wanted)
+    return size + tl.sum(per_row, axis=0)
+
+
+@triton.jit
+def narrow(keys, size, count, BLOCK: tl.constexpr):
+    """Drops most keys that are not among the best `count`, since ranking is quadratic. Returns the size."""
+    rounds = 0
+    while (size > count + count // 4 + 128) & (rounds < _NARROWING_ROUNDS):
+        # Golden-ratio steps, because evenly spaced pivots would fall in step with the list's rows.
+        fractions = ((rounds * _PIVOTS + tl.arange(0, _PIVOTS) + 1) * 40503) & 0xFFFF
+        pivots = tl.load(keys + ((fractions.to(tl.int64) * size) >> 16))
+        enough = _count_above(keys, size, pivots, BLOCK // _PIVOTS) >= count - 1
+        bound = tl.max(tl.where(enough, pivots, LOWEST_KEY), axis=0)
+        kept = 0
+        for start in range(0, size, BLOCK):
+            places = start + tl.arange(0, BLOCK // 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+            block = tl.load(keys + places, places < size, other=LOWEST_KEY)
+            tl.debug_barrier()
+            kept = append(keys, kept, block, (places < size) & (block >= bound))
+        tl.debug_barrier()
+        size = kept
+        rounds += 1
+    return size
+
+
+@triton.jit
+def rank(keys, size, best, count, BLOCK: tl.constexpr):
+    """Writes the highest `count` keys to `best`, highest first."""
+    for start in range(0, size, 64):
+        places = start + tl.arange(0, 64)
+        block = tl.load(keys + places, places < size, other=LOWEST_KEY)
+        ranks = _count_above(keys, size, block, BLOCK // 64)
+        tl.store(best + ranks, block, (places < size) & (ranks < count))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _count_above(keys, size, pivots, STRIDE: tl.constexpr):
+    """How many of the list's keys are above each pivot."""
+    counts = tl.zeros((STRIDE, pivots.shape[0]), tl.int32)
+    for start in range(0, size, STRIDE):
+        places = start + tl.arange(0, STRIDE)
+        others = tl.load(keys + places, places < size, other=LOWEST_KEY)
+        counts += (others[:, None] > pivots[None, :]).to(tl.int32)
+    return tl.sum(counts, axis=0)
