@@ -13,7 +13,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
 
+from scripts.upstreaming.pulls import forks
 from scripts.upstreaming.reliance import make_record
+from tensorrt_llm_ext.overlay import SourceTree
 
 
 def main() -> None:
@@ -25,7 +27,8 @@ def main() -> None:
     package = Path(parser.parse_args().source).expanduser() / "tensorrt_llm"
     if not package.is_dir():
         parser.error(f"{package} is not a folder")
-    (ROOT / "tensorrt_llm_ext/versions/tested.json").write_text(_one_entry_a_line(make_record(package)))
+    record = make_record(package, forks(SourceTree(package)))
+    (ROOT / "tensorrt_llm_ext/versions/tested.json").write_text(_one_entry_a_line(record))
 
 
 def _one_entry_a_line(record: dict) -> str:

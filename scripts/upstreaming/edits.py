@@ -150,6 +150,8 @@ class InPlace:
     #: The wrapper's fingerprint when the edits were last checked against it. Staging prints the current one.
     pin: str
     edits: list[Edit]
+    #: Targets that the edits' code reads. In a tree that lacks one, the wrapper is a decorator after all.
+    needs: tuple[str, ...] = ()
 
 
 def decorate(draft: Draft, target: str, decorator: str) -> str:

@@ -54,7 +54,11 @@ class Pull:
 
     def apply(self, draft: Draft) -> None:
         name, stale = self.patch.name, self.stale()
-        current = {entry.wrapper: entry.edits for entry in self.in_place if entry.wrapper not in stale}
+        current = {
+            entry.wrapper: entry.edits
+            for entry in self.in_place
+            if entry.wrapper not in stale and all(map(draft.find, entry.needs))
+        }
         for edits in current.values():
             for edit in edits:
                 edit.apply(draft)
@@ -130,5 +134,9 @@ def commits(draft: Draft, patches: Sequence[Patch], found: Status) -> Iterator[C
 def forks(tree: SourceTree) -> Iterator[Draft]:
     """Each tree that a whole run, or one with a single `--only`, passes through."""
     found = states(tree)
-    for only in [(), *([name] for name in found.named(State.APPLIED))]:
-        yield from (commit.result for commit in commits(Draft(tree.package), chosen_patches(only), found))
+    runs = [chosen_patches(only) for only in [(), *([name] for name in found.named(State.APPLIED))]]
+    start = Draft(tree.package)
+    for module in layouts.STEP_MODULES:
+        start.parse(module)  # once for all the runs
+    for patches in runs:
+        yield from (commit.result for commit in commits(start, patches, found))

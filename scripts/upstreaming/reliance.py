@@ -21,22 +21,30 @@ from .modules import OURS, closure
 _NOT_UPSTREAM = ("torch.", "np.", "field", "dataclass")
 
 
-def make_record(package: Path, forks: Iterable[SourceTree] = ()) -> dict[str, Any]:
+def make_record(package: Path, forks: Iterable[SourceTree]) -> dict[str, Any]:
     """`forks` are `package` with some of our fixes staged: the remaining patches may apply over those."""
     tree, patches = SourceTree(package), all_patches()
-    trees = [tree, *forks]
-    step = {
-        target for each in trees for module in layouts.STEP_MODULES for target in step_functions(each, module)
-    }
     seams = {
         seam.target
         for patch in patches
         for seam in patch.seams
         if isinstance(tree.find(seam.target), Function)
     }
-    functions = defaultdict(list)
-    for target in step | seams:
-        functions[target] = list(dict.fromkeys(fingerprint(each.find(target)) for each in trees))
+    # Most forks have most files in common, so each version of a file is looked at once.
+    versions = defaultdict(dict)
+    for each in (tree, *forks):
+        for module in {*layouts.STEP_MODULES, *(Seam(target).module for target in seams)}:
+            versions[module].setdefault(file_hash(each, module), each)
+    step = {
+        target
+        for module in layouts.STEP_MODULES
+        for each in versions[module].values()
+        for target in step_functions(each, module)
+    }
+    functions = {
+        target: sorted({fingerprint(each.find(target)) for each in versions[Seam(target).module].values()})
+        for target in step | seams
+    }
     used = {patch.name: reliance(patch, tree) for patch in patches}
     imports = {target for entry in used.values() for target in entry["imports"]}
     modules = {Seam(target).module for target in step | seams | imports}

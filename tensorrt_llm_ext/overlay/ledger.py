@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from ..versions import layouts
 from .patch import Patch
 from .source import SourceTree
 
@@ -23,6 +24,8 @@ class Ledger:
         mark = len(self._originals)
         try:
             for seam, wrapper in patch.wrappers:
+                if layouts.is_moot(seam, tree):
+                    continue
                 *owners, name = seam.path
                 module_object = importlib.import_module(f"{self._package}.{tree.home(seam)}")
                 owner = functools.reduce(getattr, owners, module_object)

@@ -16,7 +16,6 @@ from .source import SourceTree
 from .tested import Comparison, record
 
 VERIFY = "python -m tensorrt_llm_ext verify --model NAME_OR_DIR"
-_FIXED_STATES = (State.ALREADY_UPSTREAM, State.NOT_NEEDED)
 
 
 def all_patches() -> list[Patch]:
@@ -74,19 +73,22 @@ class Plan:
         if layouts.is_staged(patch.name, self._tree):
             return Finding(State.ALREADY_UPSTREAM, "this fix is in the source")
         if patch.name in layouts.OVERLAY_ONLY:
-            others = [self._probe(other) for other in self._patches if other.name not in layouts.OVERLAY_ONLY]
-            if others and all(finding and finding.state in _FIXED_STATES for finding in others):
+            others = [other.name for other in self._patches if other.name not in layouts.OVERLAY_ONLY]
+            if others and all(map(self._is_fixed, others)):
                 return Finding(State.NOT_NEEDED, "no other patch applies")
         return patch.probe(self._tree) if patch.probe else None
 
+    def _is_fixed(self, name: str) -> bool:
+        """Whether the tree lacks that patch's fault, so that it doesn't matter if the patch is disabled."""
+        finding = self._probe(next(patch for patch in self._patches if patch.name == name))
+        return finding is not None and finding.state.fault_is_gone
+
     def _fit(self, patch: Patch, earlier: Mapping[str, Finding]) -> Finding:
-        mismatches = [
-            *filter(None, map(self._tree.mismatch, patch.seams)),
-            *self._comparison.missing_names(patch),
-        ]
+        seams = [seam for seam in patch.seams if not layouts.is_moot(seam, self._tree)]
+        mismatches = [*filter(None, map(self._tree.mismatch, seams)), *self._comparison.missing_names(patch)]
         missing = tuple(dict.fromkeys(mismatches))
         for name in patch.requires:
-            if not (state := earlier[name].state).fault_is_gone:
+            if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):
                 return Finding(state, f"requires {name}, which is {state.value}", missing)
         if missing:
             obstacle = None if patch.name in layouts.SMALL else layouts.known_obstacle(self._tree)

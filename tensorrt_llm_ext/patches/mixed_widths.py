@@ -3,6 +3,7 @@ from typing import Any
 
 from .. import trtllm
 from ..overlay.patch import Patch, Seam
+from ..versions import adapters
 
 _ENGINE = "_torch.pyexecutor.model_engine:PyTorchModelEngine"
 _RUNNER = "_torch.pyexecutor.cuda_graph_runner:CUDAGraphRunner"
@@ -120,7 +121,7 @@ def capture_graphs(original: Callable[..., Any], engine: Any, resource_manager: 
 @PATCH.wraps(f"{_RUNNER}.get_graph_key")
 def graph_key(original: Callable[..., Any], runner: Any, *args: Any, **kwargs: Any) -> Any:
     key = original(runner, *args, **kwargs)
-    return (*key, runner.max_beam_width) if runner.config.max_beam_width > 1 else key
+    return adapters.graph_key_at(key, runner.max_beam_width) if runner.config.max_beam_width > 1 else key
 
 
 @PATCH.wraps(

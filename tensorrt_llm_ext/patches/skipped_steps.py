@@ -3,6 +3,7 @@ from typing import Any
 
 from .. import trtllm
 from ..overlay.patch import Patch, Seam
+from ..versions import adapters
 
 PATCH = Patch(
     name="skipped_steps",
@@ -28,5 +29,5 @@ PATCH = Patch(
 @PATCH.wraps("_torch.pyexecutor.py_executor:PyExecutor._schedule", mentions=("generation_requests",))
 def schedule(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
     scheduled = original(executor, *args, **kwargs)
-    trtllm.skipped_steps.note_skipped_steps(executor, scheduled[0])
+    trtllm.skipped_steps.note_skipped_steps(executor, adapters.requests_under_way(executor), scheduled[0])
     return scheduled

@@ -7,6 +7,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..telemetry import counts
+from ..versions import adapters
 
 
 def answer_failed(executor: Any, failed: list[tuple[LlmRequest, str]]) -> None:
@@ -26,7 +27,7 @@ def end_with_error(executor: Any, request: LlmRequest, message: str) -> None:
         sibling.state = LlmRequestState.GENERATION_COMPLETE
         executor.active_requests.remove(sibling)
         executor._terminate_request(sibling)
-    executor._handle_errors(message, requests=family[:1])
+    adapters.answer_with_error(executor, family[:1], message)
 
 
 def _family(request: LlmRequest) -> int:

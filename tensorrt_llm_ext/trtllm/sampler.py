@@ -16,6 +16,7 @@ from ..beams.options import SearchOptions
 from ..beams.search import Search
 from ..beams.searcher import BeamSearcher, Entry, StepNews
 from ..transfer import to_device, to_host
+from ..versions import adapters
 from ..vocabulary import Vocabulary
 from . import envelope
 from .beam_responses import finish
@@ -85,6 +86,11 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             max_new_tokens = min(request.py_max_new_tokens, room)
             request.py_search = Search(options, request.py_prompt_len, max_new_tokens, self.vocabulary)
 
+    def validate_request(self, request: LlmRequest) -> None:
+        """Called only by versions whose samplers have this method."""
+        if request.sampling_config.beam_width == 1:
+            self.plain.validate_request(request)
+
     def fail(self, request: LlmRequest, message: str) -> None:
         """Ends a request of the pass that is about to be sampled, on every rank alike."""
         self._results().failures.setdefault(request.py_request_id, message)
@@ -121,8 +127,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             return
         if state.sampler_event:
             state.sampler_event.synchronize()
-        batch = state.scheduled_requests
-        requests = {request.py_request_id: request for request in batch.all_requests()}
+        requests = {request.py_request_id: request for request in adapters.sampled_requests(state)}
         for request_id, message in results.all_failures().items():
             # Under pipeline parallelism an unfinished context chunk has been dropped from the batch.
             if (request := requests.get(request_id)) is not None and request.state != _COMPLETE:
@@ -130,7 +135,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         for request_ids, step in results.beams:
             self._update_beams([requests[request_id] for request_id in request_ids], step)
         if results.plain is not None:
-            plain_state = self.SampleState(scheduled_requests=_plain_part(batch), host=results.plain)
+            plain_state = adapters.part_of_state(state, _is_plain, results.plain)
             self.plain.update_requests(plain_state, resource_manager)
 
     def _sample_mixed(
@@ -160,8 +165,8 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
                 host, event = state.host, state.sampler_event
             else:
                 host, event = None, self.plain._record_sampler_event()
-        return self.SampleState(
-            scheduled_requests=batch, device=self._device_state, host=host, sampler_event=event
+        return adapters.new_sample_state(
+            self.SampleState, batch, device=self._device_state, host=host, sampler_event=event
         )
 
     def _sample_plain_part(
@@ -263,9 +268,8 @@ def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRe
 
 
 def _plain_part(batch: ScheduledRequests) -> ScheduledRequests:
-    part = ScheduledRequests()
-    part.context_requests, part.generation_requests = (
-        [request for request in requests if not hasattr(request, "py_search")]
-        for requests in (batch.context_requests, batch.generation_requests)
-    )
-    return part
+    return adapters.part_of_batch(batch, _is_plain)
+
+
+def _is_plain(request: LlmRequest) -> bool:
+    return not hasattr(request, "py_search")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from tensorrt_llm._torch.pyexecutor.cuda_graph_runner import CUDA_GRAPH_DUMMY_REQUEST_ID
 
+from ..versions import adapters
 from .swap import Swapped
 
 
@@ -30,7 +31,7 @@ def pass_width(batch: Any) -> int:
 
 def add_padding_request(engine: Any, cache: Any, width: int) -> Any:
     """The request that pads passes of one width up to a graph's size. It holds a block per beam."""
-    request_id = CUDA_GRAPH_DUMMY_REQUEST_ID - (width - 1)
+    request_id = CUDA_GRAPH_DUMMY_REQUEST_ID - width
     (request,) = cache.add_dummy_requests(
         [request_id], is_gen=True, use_mrope=engine.use_mrope, max_beam_width=width
     )
@@ -64,8 +65,8 @@ class WidthPasses:
             max_beam_width=width,
             supported_batch_sizes=sizes,
             max_supported_batch_size=sizes[-1] if sizes else 0,
-            padding_dummy_request=padding_request,
             padding_enabled=padding_request is not None,
+            **adapters.padding_fields(engine.cuda_graph_runner, padding_request),
         )
 
     @contextlib.contextmanager
@@ -101,13 +102,13 @@ class WidthPasses:
                 Swapped(engine, _cuda_graph_batch_sizes=[size]),
             ):
                 capture()
-        captured = {(key[0], key[-1]) for key in runner.graphs}  # upstream skips what the cache can't hold
+        # Upstream skips what the cache can't hold.
+        captured = {(key[0], adapters.width_of_graph(key)) for key in runner.graphs}
         for size, width in sorted(captured):
             self.graph_sizes.setdefault(width, []).append(size)
-        if runner.padding_enabled:
-            self._add_padding_requests(
-                engine, resource_manager.get_resource_manager(engine.kv_cache_manager_key)
-            )
+        cache = resource_manager.get_resource_manager(engine.kv_cache_manager_key)
+        if runner.padding_enabled and adapters.has_room_for_padding(runner, cache):
+            self._add_padding_requests(engine, cache)
 
     def _add_padding_requests(self, engine: Any, cache: Any) -> None:
         # Made now, not on first use: later they would take blocks that the scheduler has promised to others.

@@ -29,7 +29,14 @@ def part_of_state(state: Any, keep: Callable[[Any], bool], host: Any) -> Any:
 
 
 def part_of_batch(batch: Any, keep: Callable[[Any], bool]) -> Any:
-    part = type(batch)()
+    return _fill(type(batch)(), batch, keep)
+
+
+def keep_in_batch(batch: Any, keep: Callable[[Any], bool]) -> None:
+    _fill(batch, batch, keep)
+
+
+def _fill(part: Any, batch: Any, keep: Callable[[Any], bool]) -> Any:
     part.generation_requests = list(filter(keep, batch.generation_requests))
     if hasattr(batch, "context_requests_chunking"):
         part.context_requests_chunking = list(filter(keep, batch.context_requests_chunking))
@@ -39,10 +46,13 @@ def part_of_batch(batch: Any, keep: Callable[[Any], bool]) -> Any:
     return part
 
 
-def last_pass_requests(batch_state: Any) -> list[Any]:
-    """The requests of the pass that the overlap scheduler has under way."""
-    requests = getattr(batch_state, "all_requests", None)
-    return batch_state.scheduled_requests.all_requests() if requests is None else requests
+def requests_under_way(executor: Any) -> list[Any]:
+    """The requests whose newest tokens the overlap scheduler has yet to bring to the host."""
+    previous = executor.previous_batch
+    if previous is None or hasattr(previous, "microbatch_id"):  # a pipeline keeps one for its ring
+        return []
+    requests = getattr(previous, "all_requests", None)
+    return previous.scheduled_requests.all_requests() if requests is None else requests
 
 
 def answer_with_error(executor: Any, requests: list[Any], message: str) -> None:
@@ -72,7 +82,9 @@ def padding_fields(runner: Any, request: Any) -> dict[str, Any]:
 
 def has_room_for_padding(runner: Any, cache: Any) -> bool:
     # Where the runner makes its padding ahead of time, the cache that estimates memory has no block to spare.
-    return not (hasattr(runner, "preallocate_padding_dummies") and cache.is_estimating_kv_cache)
+    return not (
+        hasattr(runner, "preallocate_padding_dummies") and getattr(cache, "is_estimating_kv_cache", False)
+    )
 
 
 def context_run_eagerly(engine: Any, batch: Any) -> contextlib.AbstractContextManager[Any]:

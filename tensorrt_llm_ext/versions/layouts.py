@@ -22,7 +22,7 @@ OVERLAY_ONLY = frozenset({"worker_startup"})
 
 #: Patches that can't change which token is chosen, and so apply to source that they have not run on.
 #: There, any other needs TLLM_EXT_UNTESTED=1.
-SMALL = OVERLAY_ONLY | {"single_step_greedy"}
+SMALL = OVERLAY_ONLY | {"allreduce_guard", "single_step_greedy"}
 
 #: The August 2026 layout. A declared target, or a name that it must mention, and the seam that does as well.
 #: `adapters.py` has the code for each.
@@ -43,6 +43,9 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
         f"{_RUNNER}._get_or_create_padding_dummy", mentions=("is_cuda_graph_dummy", "padding_dummy_requests")
     ),
 }
+
+#: Seams that serve the RPC and Ray orchestrators. Version 1.1 has neither, and there they are passed over.
+ORCHESTRATOR_SEAMS = ("executor.rpc", "executor.executor:GenerationExecutor.create")
 
 #: What the source of a fixed version shows, for patches that are staged without a module of decorators.
 FIXED: dict[str, Seam] = {}
@@ -94,6 +97,15 @@ NAME_SOURCES = (
 def homes(module: str) -> tuple[str, ...]:
     """Where a module's definitions may be: `sampler.py` became `sampler/sampler.py`, as did others."""
     return module, f"{module}.{module.rpartition('.')[2]}"
+
+
+def is_moot(seam: Seam, tree: SourceTree) -> bool:
+    """Whether a seam belongs to a feature that the tree lacks altogether."""
+    return (
+        seam.target.startswith(ORCHESTRATOR_SEAMS)
+        and "orchestrator_type" not in tree.words
+        and not tree.has(seam)
+    )
 
 
 def is_staged(patch_name: str, tree: SourceTree) -> bool:
