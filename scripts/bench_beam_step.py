@@ -35,7 +35,7 @@ def use_upstream():
 
 
 def rotating_logits(rows, vocab, dtype=torch.float32, skew=0.0):
-    """Endless inputs [rows, vocab]. With `skew` the best tokens crowd at low ids, as a language model's do."""
+    """Endless inputs [rows, vocab]. With `skew` the best tokens crowd at low ids, as a real model's do."""
     count = max(
         3, -(-4 * torch.cuda.get_device_properties(0).L2_cache_size // (rows * vocab * dtype.itemsize))
     )

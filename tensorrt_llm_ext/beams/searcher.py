@@ -96,7 +96,7 @@ class BeamSearcher:
         self._plans: dict[int, _Plan] = {}  # by width
         self._triton_steps: dict[torch.dtype, TritonStep | None] = {}
 
-    def warm_up(self, vocab_size: int, dtype: torch.dtype) -> None:
+    def warm_up(self, dtype: torch.dtype) -> None:
         """Compiles and checks the kernels for logits of this dtype, which the first step does otherwise.
 
         They serve every batch size, width and vocabulary, so nothing is compiled later.
@@ -109,8 +109,8 @@ class BeamSearcher:
         try:
             from .triton_step import TritonStep
 
-            triton_step = TritonStep(self.state.max_width, self.state.device)
-            triton_step.check(vocab_size, dtype, self.state.max_width)
+            triton_step = TritonStep(self.state.max_width, dtype, self.state.device)
+            triton_step.check()
         except Exception as error:  # Triton's compiler, its C compiler and its driver each raise their own
             warn_once(f"Beam search uses its slower torch step, because the Triton step failed: {error!r}")
         else:
@@ -133,7 +133,7 @@ class BeamSearcher:
         endings = self._string_endings(entries, width, vocab_size) if plan.has_stop_strings else None
         batch = StepBatch(width, plan.layout, max(steps), plan.most_candidates, endings)
 
-        self.warm_up(vocab_size, logits.dtype)
+        self.warm_up(logits.dtype)
         triton_step = self._triton_steps[logits.dtype]
         blocks: Any
         if triton_step is not None and triton_step.takes(logits, batch):

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """Lists of sort keys in global memory, which one program filters and ranks.
 
 A key is an int64 that holds a float32 and an id. Keys order by value, and among equal values the lower id
@@ -37,28 +37,34 @@ def _flip_negatives(bits):
 
 
 @triton.jit
-def append(keys, size, new, wanted):
-    """Adds the `wanted` ones of `new` [rows, columns] to a list of `size` keys. Returns its new size."""
-    ones = wanted.to(tl.int32)
-    per_row = tl.sum(ones, axis=1)
-    places = (size + tl.cumsum(per_row, axis=0) - per_row)[:, None] + tl.cumsum(ones, axis=1) - 1
-    tl.store(keys + places, new, wanted)
-    return size + tl.sum(per_row, axis=0)
+def block_offsets(THREADS: tl.constexpr, DEPTH: tl.constexpr):
+    """[THREADS, DEPTH]: Triton gives each row to one thread, and neighbouring threads load neighbours."""
+    return tl.arange(0, THREADS)[:, None] + tl.arange(0, DEPTH)[None, :] * THREADS
 
 
 @triton.jit
-def narrow(keys, size, count, BLOCK: tl.constexpr):
+def append(keys, size, new, wanted):
+    """Adds the `wanted` ones of `new` [THREADS, DEPTH] to a list of `size` keys. Returns its new size."""
+    ones = wanted.to(tl.int32)
+    per_thread = tl.sum(ones, axis=1)
+    places = (size + tl.cumsum(per_thread, axis=0) - per_thread)[:, None] + tl.cumsum(ones, axis=1) - 1
+    tl.store(keys + places, new, wanted)
+    return size + tl.sum(per_thread, axis=0)
+
+
+@triton.jit
+def narrow(keys, size, count, THREADS: tl.constexpr, DEPTH: tl.constexpr):
     """Drops most keys that are not among the best `count`, since ranking is quadratic. Returns the size."""
     rounds = 0
-    while (size > count + count // 4 + 128) & (rounds < _NARROWING_ROUNDS):
+    while (size > count + count // 4 + 64) & (rounds < _NARROWING_ROUNDS):
         # Golden-ratio steps, because evenly spaced pivots would fall in step with the list's rows.
         fractions = ((rounds * _PIVOTS + tl.arange(0, _PIVOTS) + 1) * 40503) & 0xFFFF
         pivots = tl.load(keys + ((fractions.to(tl.int64) * size) >> 16))
-        enough = _count_above(keys, size, pivots, BLOCK // _PIVOTS) >= count - 1
+        enough = _count_above(keys, size, pivots, THREADS) >= count - 1
         bound = tl.max(tl.where(enough, pivots, LOWEST_KEY), axis=0)
         kept = 0
-        for start in range(0, size, BLOCK):
-            places = start + tl.arange(0, BLOCK // 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        for start in range(0, size, THREADS * DEPTH):
+            places = start + block_offsets(THREADS, DEPTH)
             block = tl.load(keys + places, places < size, other=LOWEST_KEY)
             tl.debug_barrier()
             kept = append(keys, kept, block, (places < size) & (block >= bound))
@@ -69,12 +75,12 @@ def narrow(keys, size, count, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def rank(keys, size, best, count, BLOCK: tl.constexpr):
+def rank(keys, size, best, count, THREADS: tl.constexpr):
     """Writes the highest `count` keys to `best`, highest first."""
     for start in range(0, size, 64):
         places = start + tl.arange(0, 64)
         block = tl.load(keys + places, places < size, other=LOWEST_KEY)
-        ranks = _count_above(keys, size, block, BLOCK // 64)
+        ranks = _count_above(keys, size, block, THREADS // 8)
         tl.store(best + ranks, block, (places < size) & (ranks < count))
     tl.debug_barrier()
 

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """The one pass over the logits. It leaves a small record per beam, from which the step is worked out.
 
 A row is cut into tiles of `FAN` logits and chunks of `FAN` tiles. A beam's record holds, in float32:
@@ -26,9 +26,7 @@ def record_parts(record, chunks):
 
 
 @triton.jit
-def scan_logits(
-    logits, row_stride, column_stride, vocab, layout, scores, floats, max_width, records, record_size
-):
+def scan_logits(logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size):
     """Grid: (chunks, width, batch)."""
     chunk, beam, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     chunks, width, batch = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
@@ -37,17 +35,16 @@ def scan_logits(
     # Dead beams are never read. On a first step those are all but beam 0, and they have no rows.
     if tl.load(scores + slot * max_width + beam) > NEG_INF:
         record = records + (request * width + beam).to(tl.int64) * record_size
-        start = logits + (first_row + beam).to(tl.int64) * row_stride
-        start += (chunk * CHUNK).to(tl.int64) * column_stride
+        start = logits + (first_row + beam).to(tl.int64) * row_stride + chunk * CHUNK
         offsets = tl.arange(0, FAN)[:, None] * FAN + tl.arange(0, FAN)[None, :]
         address = start.to(tl.int64)
         # Decided here and not at compile time, so that no shape or stride needs a kernel of its own.
-        if (column_stride == 1) & (address % 16 == 0) & ((chunk + 1) * CHUNK <= vocab):
+        if (address % 16 == 0) & ((chunk + 1) * CHUNK <= vocab):
             aligned = tl.multiple_of((address & -16).to(logits.dtype), 16)
             _summarize(tl.load(aligned + offsets).to(tl.float32) * scale, record, chunk, chunks)
         else:
             inside = offsets < vocab - chunk * CHUNK
-            values = tl.load(start + offsets * column_stride, inside, other=0).to(tl.float32) * scale
+            values = tl.load(start + offsets, inside, other=0).to(tl.float32) * scale
             _summarize(tl.where(inside, values, NEG_INF), record, chunk, chunks)
 
 

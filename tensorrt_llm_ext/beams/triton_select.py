@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """From the scan's records to the next beams: one program per request.
 
 The best k candidates lie in the k tiles with the highest maxima, and those in the k best chunks. So the
@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import news, state
 from .options import EarlyStopping
-from .triton_keys import LOWEST_KEY, append, key_id, key_value, make_key, narrow, rank
+from .triton_keys import LOWEST_KEY, append, block_offsets, key_id, key_value, make_key, narrow, rank
 from .triton_scan import CHUNK, FAN, NEG_INF, record_parts
 
 # Triton reads only globals that are marked as constants.
@@ -44,13 +44,14 @@ _NEVER = tl.constexpr(EarlyStopping.NEVER.value)
 
 #: Candidates or beams that are handled at a time once the best are known.
 _LANES = tl.constexpr(128)
+_FAN_BITS = tl.constexpr(FAN.value.bit_length() - 1)
 
 
 @triton.jit
 def select_beams(
-    logits, row_stride, column_stride, vocab, layout, scores, floats, max_width, records, record_size,
+    logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size,
     width, integers, tokens, pool, ending_ids, ending_capacity, has_masks, masks, mask_of_beam,
-    keys, keys_per_request, sources, blocks, BLOCK: tl.constexpr,
+    keys, keys_per_request, sources, blocks, THREADS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Grid: (batch,). Writes the news to `blocks`, and updates all of the state but the table."""
     request, batch = tl.program_id(0), tl.num_programs(0)
@@ -77,25 +78,25 @@ def select_beams(
 
     # 1. Find what turns each beam's logits into scores.
     normalize = tl.load(integers + _NORMALIZE) != 0
-    not_a_number = _write_terms(records, record_size, chunks, scores, width, normalize, BLOCK // FAN)
+    not_a_number = _write_terms(records, record_size, chunks, scores, width, normalize, THREADS // 8)
 
     # 2. Keep the best candidates.
     found = _descend(
-        logits, row_stride, column_stride, vocab, records, record_size, tl.where(not_a_number, 0, width),
-        scale, diversity, keys, best, count, BLOCK,
+        logits, row_stride, vocab, records, record_size, tl.where(not_a_number, 0, width),
+        scale, diversity, keys, best, count, THREADS, DEPTH,
     )  # fmt: skip
 
     # 3. The best that don't end go on; those that end count only if they rank among the live width.
-    ids_per_beam = tl.cdiv(chunks, FAN) * FAN * CHUNK
+    token_bits = _group_bits(chunks) + 3 * _FAN_BITS
     divisor = _power(length, penalty)
     alive, ended, best_live = 0, 0, tl.full((), NEG_INF, tl.float32)
     for start in range(0, tl.maximum(found, width), _LANES):
         ranks = start + tl.arange(0, _LANES)
         valid = ranks < found
         ids = key_id(tl.load(best + ranks, valid, other=0))
-        source, token = ids // ids_per_beam, ids % ids_per_beam
-        logit = tl.load(logits + source.to(tl.int64) * row_stride + token * column_stride, valid, other=0)
-        peak, log_sum, beam_score = _read_terms(records + source * record_size, chunks, valid)
+        source, token = ids >> token_bits, ids & ((1 << token_bits) - 1)
+        logit = tl.load(logits + source.to(tl.int64) * row_stride + token, valid, other=0)
+        peak, log_sum, beam_score = _read_terms(records, source * record_size, chunks, valid)
         score = logit.to(tl.float32) * scale - peak - log_sum + beam_score
 
         mask = tl.load(mask_of_beam + source, valid & (has_masks != 0), other=-1)
@@ -123,7 +124,7 @@ def select_beams(
 
     # 4. Update the pool, and see whether a live beam could still enter it.
     if ended > 0:
-        rank(keys, 2 * width, best, width, BLOCK)
+        rank(keys, 2 * width, best, width, THREADS)
         worst_pooled = key_value(tl.load(best + width - 1))
     if (mode == _NEVER) & (penalty > 0):
         divisor = _power(max_length, penalty)
@@ -177,16 +178,17 @@ def _write_terms(records, record_size, chunks, scores, width, normalize, ROWS: t
 
 
 @triton.jit
-def _read_terms(record, chunks, wanted):
-    _, _, terms = record_parts(record, chunks)
+def _read_terms(records, record, chunks, wanted):
+    _, _, offset = record_parts(record, chunks)
+    terms = records + offset
     peak, log_sum = tl.load(terms, wanted, other=0), tl.load(terms + 1, wanted, other=0)
     return peak, log_sum, tl.load(terms + 2, wanted, other=NEG_INF)
 
 
 @triton.jit
 def _descend(
-    logits, row_stride, column_stride, vocab, records, record_size, width, scale, diversity,
-    keys, best, count, BLOCK: tl.constexpr,
+    logits, row_stride, vocab, records, record_size, width, scale, diversity,
+    keys, best, count, THREADS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """Writes the keys of the best `count` candidates above -inf to `best`. Returns how many there are.
 
@@ -194,41 +196,38 @@ def _descend(
     so ties fall to the lower beam and then the lower token at every level.
     """
     chunks = tl.cdiv(vocab, CHUNK)
-    parents_per_beam = tl.cdiv(chunks, FAN)  # at the top, groups of chunks
-    parent_count = width * parents_per_beam
+    parent_bits = _group_bits(chunks)  # log2 of the parents per beam; at the top they are groups of chunks
+    parent_count = width << parent_bits
     bound = tl.full((), LOWEST_KEY, tl.int64)
-    lanes = tl.arange(0, FAN)[None, :]
+    offsets = block_offsets(THREADS, DEPTH)
+    lanes = offsets & (FAN - 1)
     for level in range(3):
         size = 0
-        for start in range(0, parent_count, BLOCK // FAN):
-            places = start + tl.arange(0, BLOCK // FAN)
+        for start in range(0, parent_count, THREADS * DEPTH // FAN):
+            places = start + (offsets >> _FAN_BITS)
             present = places < parent_count
-            parent_keys = tl.load(best + places, present & (level > 0), other=0)
-            parents = tl.where(level > 0, key_id(parent_keys), places)
-            beams = tl.where(present, parents // parents_per_beam, 0)
-            children = (parents % parents_per_beam)[:, None] * FAN + lanes  # within the beam
-            record = records + beams * record_size
-            peak, log_sum, beam_score = _read_terms(record, chunks, present)
+            parents = tl.where(level > 0, key_id(tl.load(best + places, present & (level > 0))), places)
+            beams = parents >> parent_bits
+            children = (parents - (beams << parent_bits)) * FAN + lanes  # within the beam
+            record = beams * record_size
+            peak, log_sum, beam_score = _read_terms(records, record, chunks, present)
             if level == 2:
-                inside = present[:, None] & (children < vocab)
-                rows = logits + beams.to(tl.int64) * row_stride
-                values = tl.load(rows[:, None] + children * column_stride, inside, other=0)
+                inside = present & (children < vocab)
+                values = tl.load(logits + beams.to(tl.int64) * row_stride + children, inside)
                 maxima = values.to(tl.float32) * scale
             else:
-                inside = (beam_score > NEG_INF)[:, None] & ((level == 1) | (children < chunks))
+                inside = (beam_score > NEG_INF) & ((level == 1) | (children < chunks))
                 chunk_maxima, _, _ = record_parts(record, chunks)
-                parts = tl.where(level == 0, chunk_maxima, record)
-                maxima = tl.load(parts[:, None] + children, inside, other=0)
+                maxima = tl.load(records + (tl.where(level == 0, chunk_maxima, record) + children), inside)
             # The diversity term changes the candidates' order, not their scores.
-            ranking = maxima - peak[:, None] - log_sum[:, None] + beam_score[:, None]
-            ranking += (diversity * beams.to(tl.float32))[:, None]
-            new = make_key(ranking, parents[:, None] * FAN + lanes)
+            ranking = maxima - peak - log_sum + beam_score + diversity * beams.to(tl.float32)
+            new = make_key(ranking, parents * FAN + lanes)
             size = append(keys, size, new, inside & (ranking > NEG_INF) & (new >= bound))
         tl.debug_barrier()
-        size = narrow(keys, size, count, BLOCK)
-        rank(keys, size, best, count, BLOCK)
+        size = narrow(keys, size, count, THREADS, DEPTH)
+        rank(keys, size, best, count, THREADS)
         parent_count = tl.minimum(size, count)
-        parents_per_beam *= FAN
+        parent_bits += _FAN_BITS
         if (size >= count) & (level < 2):
             # Each of the `count` parents has a child that reaches this.
             last = tl.load(best + count - 1)
@@ -236,6 +235,12 @@ def _descend(
         else:
             bound = tl.full((), LOWEST_KEY, tl.int64)
     return parent_count
+
+
+@triton.jit
+def _group_bits(chunks):
+    """log2 of the groups of `FAN` chunks that a row takes, rounded up. A row has at most four."""
+    return (chunks > FAN).to(tl.int32) + (chunks > 2 * FAN).to(tl.int32)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ It gives the torch step's results, up to the rounding of each row's log-sum-exp.
 
 from __future__ import annotations
 
+import functools
 import weakref
 
 import numpy as np
@@ -23,21 +24,32 @@ from .triton_table import advance_table
 
 #: Per request. Ranking them takes quadratic time, so the torch step takes larger searches.
 MOST_CANDIDATES = 4096
-#: Per row, counting gaps: with `MOST_CANDIDATES` this keeps the kernels' offsets and ids within int32.
-MOST_COLUMNS = 2**20
+#: With `MOST_CANDIDATES` this keeps a candidate's id within int32.
+MOST_TOKENS = 2**20
+
+
+@functools.cache
+def _kernels(dtype: torch.dtype, device: torch.device, beams: int, positions: int) -> tuple[Kernel, ...]:
+    """Compiled for the dtype, and loaded on the device, of their first launch."""
+    return (
+        Kernel(scan_logits, num_warps=4),
+        Kernel(select_beams, num_warps=8, THREADS=256, DEPTH=4),
+        Kernel(advance_table, num_warps=4, BEAMS=beams, POSITIONS=positions),
+    )
 
 
 class TritonStep:
     """For logits of one dtype and states of one `max_width`. Its first call compiles; no later one does."""
 
-    def __init__(self, max_width: int, device: torch.device) -> None:
+    def __init__(self, max_width: int, dtype: torch.dtype, device: torch.device) -> None:
+        masks, mask_of_beam = (
+            torch.zeros(1, dtype=each, device=device) for each in (torch.bool, torch.int32)
+        )
+        self._no_masks = (0, masks, mask_of_beam)
+        self._max_width, self._dtype, self._device = max_width, dtype, masks.device  # with its index
         beams = triton.next_power_of_2(min(max_width, MOST_CANDIDATES // 2))
         self._positions = max(8, 1024 // beams)
-        self._scan = Kernel(scan_logits, num_warps=4)
-        self._select = Kernel(select_beams, num_warps=8, BLOCK=2048)
-        self._advance = Kernel(advance_table, num_warps=4, BEAMS=beams, POSITIONS=self._positions)
-        self._no_masks = (0, *(torch.zeros(1, dtype=t, device=device) for t in (torch.bool, torch.int32)))
-        self._device = self._no_masks[1].device  # with its index
+        self._scan, self._select, self._advance = _kernels(dtype, self._device, beams, self._positions)
         self._on_gpu = device.type == "cuda"
         self._current_stream = triton.runtime.driver.active.get_current_stream if self._on_gpu else None
         self._mailboxes = _Mailboxes(pinned=self._on_gpu)
@@ -45,12 +57,7 @@ class TritonStep:
 
     @staticmethod
     def takes(logits: Tensor, batch: StepBatch) -> bool:
-        row_stride, column_stride = logits.stride()
-        return (
-            batch.most_candidates <= MOST_CANDIDATES
-            and logits.shape[1] * max(column_stride, 1) <= MOST_COLUMNS
-            and row_stride < 2**31
-        )
+        return batch.most_candidates <= MOST_CANDIDATES and logits.shape[1] <= MOST_TOKENS
 
     def __call__(self, state: BeamState, logits: Tensor, batch: StepBatch) -> np.ndarray:
         """As `torch_step`, but the news is on the host, complete once the current stream has got here."""
@@ -66,7 +73,11 @@ class TritonStep:
             self._workspace = _Workspace(shape, self._device)
         space = self._workspace
 
-        shared = (logits, *logits.stride(), vocab, layout, state.scores, state.floats, state.max_width)
+        row_stride, column_stride = logits.stride()
+        if column_stride != 1 or row_stride >= 2**31:
+            logits, row_stride = logits.contiguous(), vocab
+        shared: tuple[Tensor | int, ...]
+        shared = (logits, row_stride, vocab, layout, state.scores, state.floats, state.max_width)
         shared += (space.records, space.record_size)
         self._scan.launch((space.chunks, width, size), stream, *shared)
 
@@ -84,14 +95,14 @@ class TritonStep:
         )  # fmt: skip
         return blocks
 
-    def check(self, vocab_size: int, dtype: torch.dtype, max_width: int) -> None:
+    def check(self) -> None:
         """Compiles the kernels, and raises unless they agree with the torch step on a small search."""
-        width = min(max_width, 2)
-        ours, reference = (BeamState(1, max_width, 3, self._device) for _ in range(2))
+        width, vocab_size = min(self._max_width, 2), CHUNK.value + 100
+        ours, reference = (BeamState(1, self._max_width, 3, self._device) for _ in range(2))
         for state in (ours, reference):
             state.reset([(0, SearchOptions(width, width), 1, 2)])
         # Coarse values, so that no two candidates differ only by rounding.
-        logits = (torch.arange(width * vocab_size, device=self._device) * 7919 % 101).to(dtype) / 4
+        logits = (torch.arange(width * vocab_size, device=self._device) * 7919 % 101).to(self._dtype) / 4
         logits = logits.view(width, vocab_size)
         layout = torch.tensor([[0], [0], [width]], dtype=torch.int32, device=self._device)
         batch = StepBatch(width, layout, most_steps=0, most_candidates=2 * width)

@@ -1,4 +1,4 @@
-# mypy: allow-untyped-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs
 """`BeamState.advance_table` as a kernel, for a step that has already been counted."""
 
 import triton

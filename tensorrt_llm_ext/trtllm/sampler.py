@@ -66,6 +66,8 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             table = engine.cache_indirection_attention  # [batch, max width, max length]
             self.searcher = BeamSearcher(plain.max_num_sequences, *table.shape[1:], table.device)
             self._device_state = SampleStateTensors(new_tokens=self.searcher.state.tokens[None])
+            if self._samples_here:
+                self.searcher.warm_up(torch.float32)  # upstream's models return float32 logits
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         """Takes upstream's wrapper round a Hugging Face tokenizer, or None."""

@@ -1,4 +1,4 @@
-"""The Triton step against the torch step: on CUDA where there is one, and a few cases in Triton's interpreter.
+"""The Triton step against the torch step: on CUDA, and for a few cases in Triton's interpreter.
 
     compute-sanitizer python -m pytest tests/unittest/test_triton_step.py -k equals_the_torch_step
 
@@ -90,6 +90,7 @@ CASES = {
     "large_vocabulary": Case(
         2, 262208, shape=lambda logits, step: logits + (torch.arange(262208) >= 262144) * 6
     ),
+    "three_groups_of_chunks": Case(3, 530001),
     "ties": Case(6, 9000, shape=coarse),
     "all_equal": Case(7, 4200, shape=lambda logits, step: logits * 0),
     "mostly_banned": Case(8, 5000, shape=mostly_banned),
@@ -159,7 +160,7 @@ def compare_steps(triton_step, case, dtype, device):
 def compiled(request):
     from tensorrt_llm_ext.beams.triton_step import TritonStep
 
-    return TritonStep(MAX_WIDTH, torch.device("cuda")), request.param
+    return TritonStep(MAX_WIDTH, request.param, torch.device("cuda")), request.param
 
 
 @needs_cuda
@@ -185,7 +186,7 @@ def interpret(names):
     with np.errstate(all="ignore"):
         for name in names:
             print(name, flush=True)
-            compare_steps(TritonStep(MAX_WIDTH, device), CASES[name], torch.float32, device)
+            compare_steps(TritonStep(MAX_WIDTH, torch.float32, device), CASES[name], torch.float32, device)
 
 
 def test_equals_the_torch_step_in_the_interpreter():
@@ -233,7 +234,7 @@ def test_serving_neither_compiles_nor_waits_nor_overwrites_unread_news(monkeypat
     from tensorrt_llm_ext.beams import searcher as searcher_module
 
     on_gpu, on_cpu = (BeamSearcher(12, MAX_WIDTH, 8, torch.device(name)) for name in ("cuda", "cpu"))
-    on_gpu.warm_up(1000, torch.float32)
+    on_gpu.warm_up(torch.float32)
     shapes = [(1, 2, 1000), (3, 16, 999), (1, 2, 4096), (2, 5, 7), (5, 3, 20000)]
     slots = iter(range(12))
     work = [
@@ -261,7 +262,7 @@ def test_the_torch_step_takes_over_with_one_warning(device, monkeypatch, caplog)
     with caplog.at_level(logging.WARNING):
         with monkeypatch.context() as as_if_on_cuda:
             as_if_on_cuda.setattr(searcher.state, "device", torch.device("cuda"))
-            searcher.warm_up(4, torch.float32)
+            searcher.warm_up(torch.float32)
         assert advance(searcher, logits, [entry]).tokens() == [[1, 3]]
         advance(searcher, logits, [entry])
     assert ["slower torch step" in message for message in caplog.messages] == [True]
