@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from ..beams.options import beam_width, check_width
+from ..beams.options import beam_width
+from ..scheduling.admission import Capacity
 from .jobs import cells_needed
 from .model import Model
 from .params import KvCacheConfig, SamplingParams
@@ -25,22 +26,14 @@ class Limits:
     def max_new_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         """`max_tokens`, cut at the end of the window. Raises `ValueError` if the request can never run."""
         width = beam_width(params)
-        check_width(width, self.max_beam_width)
-        if prompt_len >= self.max_seq_len:
-            raise ValueError(
-                f"The prompt has {prompt_len} tokens, which leaves none to generate within max_seq_len "
-                f"{self.max_seq_len}. Shorten the prompt, or raise max_seq_len."
-            )
-        if prompt_len > self.max_num_tokens and not self.enable_chunked_prefill:
-            raise ValueError(
-                f"The prompt has {prompt_len} tokens, more than max_num_tokens {self.max_num_tokens}. "
-                "Raise max_num_tokens, or set enable_chunked_prefill=True."
-            )
-        if width > self.max_num_tokens:
-            raise ValueError(
-                f"Request beam width {width} is above max_num_tokens {self.max_num_tokens}: each beam feeds "
-                "one token to a pass. Raise max_num_tokens."
-            )
+        Capacity(
+            self.max_beam_width,
+            self.max_num_tokens,
+            self.max_seq_len,
+            max_length=self.max_seq_len,
+            max_sequences=self.max_batch_size,
+            chunk_unit=1 if self.enable_chunked_prefill else None,
+        ).check_shape(prompt_len, width)
         # As in TensorRT-LLM, no window is longer than the cache.
         window = max(1, min(self.max_seq_len, self.cache_tokens) - prompt_len)
         if params.max_tokens is None:

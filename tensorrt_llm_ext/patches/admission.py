@@ -10,8 +10,8 @@ _CACHE = "_torch.pyexecutor.resource_manager:KVCacheManager"
 PATCH = Patch(
     name="admission",
     fault=(
-        "A request that can never fit blocks the queue for good, and a beam request that finds no free block, "
-        "is paused or outgrows a sliding window ends the event loop."
+        "A request that can never fit blocks the queue for good, and a beam request that finds no free "
+        "block, is paused or outgrows a sliding window ends the event loop."
     ),
     report="TensorRT-LLM issue 1339",
     remove_when="the executor refuses what can never fit, and reserves every block that a beam request takes",

@@ -48,14 +48,15 @@ class Capacity:
     sliding_window: int | None = None
     #: The feature, if any, with which beam search would give wrong tokens.
     bars_beams: str | None = None
+    #: Whether the engine has cut the setting `max_num_tokens` to `max_batch_size` × `max_seq_len`.
+    tokens_were_cut: bool = False
 
     def max_new_tokens(self, prompt_len: int, max_tokens: int | None, width: int, sequences: int = 1) -> int:
         """`max_tokens`, cut at the end of the window; for None, as many as fit.
 
         Raises `ValueError` if the request could never run. `sequences` counts its independent samples.
         """
-        self._check_prompt(prompt_len)
-        self._check_rows(width, sequences)
+        self.check_shape(prompt_len, width, sequences)
         count = self.max_length - prompt_len
         if max_tokens is None:
             counts = range(1, count + 1)
@@ -65,6 +66,11 @@ class Capacity:
         if shortage := self._shortage(prompt_len, count, width):
             raise ValueError(shortage)
         return count
+
+    def check_shape(self, prompt_len: int, width: int, sequences: int = 1) -> None:
+        """The checks of `max_new_tokens` that leave the cache's blocks aside."""
+        self._check_prompt(prompt_len)
+        self._check_rows(width, sequences)
 
     def fits(self, prompt_len: int, new_tokens: int, width: int) -> bool:
         return self._shortage(prompt_len, new_tokens, width) is None
@@ -89,7 +95,8 @@ class Capacity:
                 else "Raise max_num_tokens, or set enable_chunked_prefill=True."
             )
             raise ValueError(
-                f"The prompt has {prompt_len} tokens, more than max_num_tokens {self.max_num_tokens}. {remedy}"
+                f"The prompt has {prompt_len} tokens, more than max_num_tokens {self.max_num_tokens}. "
+                + remedy
             )
 
     def _check_rows(self, width: int, sequences: int) -> None:
@@ -100,9 +107,10 @@ class Capacity:
                 "its own history. Send the request without use_beam_search."
             )
         if width > self.max_num_tokens:
+            remedy = "max_batch_size or max_seq_len, whose product caps it"
             raise ValueError(
                 f"Request beam width {width} is above max_num_tokens {self.max_num_tokens}: each beam feeds "
-                "one token to a pass. Raise max_num_tokens."
+                f"one token to a pass. Raise {remedy if self.tokens_were_cut else 'max_num_tokens'}."
             )
         if sequences > self.max_sequences:
             raise ValueError(

@@ -32,6 +32,7 @@ def attach(executor: Any, chunking: tuple[Any, int] | None) -> None:
         pools=pools,
         sliding_window=beam_support.sliding_window(engine, cache),
         bars_beams=beam_support.what_bars_beams(engine, cache),
+        tokens_were_cut=engine.max_num_tokens == engine.batch_size * engine.max_seq_len,
     )
     runner, scheduler = engine.cuda_graph_runner, executor.scheduler
     if pools and runner.enabled and engine._cuda_graph_padding_enabled:

@@ -15,6 +15,7 @@ from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestSta
 from tensorrt_llm._torch.pyexecutor.resource_manager import ResourceManagerType
 
 from ..telemetry import counts, logger
+from ..versions import adapters
 from .failures import end_with_error
 from .launch_values import value_faults
 from .width_passes import pass_width
@@ -75,10 +76,7 @@ class LaunchGuard:
                 counts["guard_trips"] += 1
                 logger.error(message)
                 end_with_error(executor, request, message)
-        batch.context_requests, batch.generation_requests = (
-            [request for request in requests if request.state != LlmRequestState.GENERATION_COMPLETE]
-            for requests in (batch.context_requests, batch.generation_requests)
-        )
+        adapters.keep_in_batch(batch, lambda request: request.state != LlmRequestState.GENERATION_COMPLETE)
 
     def _shape_faults(self, batch: Any, lagging: bool) -> Iterator[Fault]:
         generating, width = batch.generation_requests, pass_width(batch)
@@ -127,8 +125,9 @@ class LaunchGuard:
             packed = table.stride() == (width * length, length, 1) and table.data_ptr() == self._table_address
             if not (packed and table.dtype == torch.int32 and table.shape[1:] == (width, length)):
                 return (
-                    f"the indirection table must be packed int32 [requests, {width}, {length}] at the address "
-                    f"that graphs hold, but is {table.dtype} {list(table.shape)} with strides {table.stride()}"
+                    f"the indirection table must be packed int32 [requests, {width}, {length}] at the "
+                    f"address that graphs hold, but is {table.dtype} {list(table.shape)} with strides "
+                    f"{table.stride()}"
                 )
         sizes = self._passes.graph_sizes.get(width)
         if not sizes or size > sizes[-1]:

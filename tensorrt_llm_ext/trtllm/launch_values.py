@@ -36,8 +36,8 @@ def _table_fault(table: np.ndarray, prompt_len: int, length: int) -> str | None:
         return None
     beam, position = bad[0]
     return (
-        f"the indirection table {list(table.shape)} holds {table[beam, position]} for beam {beam} at position "
-        f"{position}, outside 0 to {highest[position]}"
+        f"the indirection table {list(table.shape)} holds {table[beam, position]} for beam {beam} at "
+        f"position {position}, outside 0 to {highest[position]}"
     )
 
 

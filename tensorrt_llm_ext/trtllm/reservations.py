@@ -8,6 +8,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..scheduling.admission import Pool
+from ..versions import adapters
 from .width_passes import add_padding_request
 
 
@@ -84,7 +85,8 @@ class PaddingLoan:
     def _tell_runner(self) -> None:
         if not hasattr(self._engine, "width_passes"):  # which tells it before each pass
             runner = self._engine.cuda_graph_runner
-            runner.padding_dummy_request, runner.padding_enabled = self._requests.get(1), bool(self._requests)
+            vars(runner).update(adapters.padding_fields(runner, self._requests.get(1)))
+            runner.padding_enabled = bool(self._requests)
 
 
 def _waits(request: LlmRequest) -> bool:

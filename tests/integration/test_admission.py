@@ -22,7 +22,7 @@ def long(seed, prompt_len, width, max_tokens=5):
 
 
 def long_prompts():
-    """Together they need the cache several times over. Some end on a block's edge, and some share a prefix."""
+    """They need the cache several times over. Some end on a block's edge, and some share a prefix."""
     shapes = [(128, 8), (250, 1), (192, 4), (218, 8), (129, 3), (224, 2), (160, 5), (233, 1)]
     return [long(index % 3, prompt_len, width) for index, (prompt_len, width) in enumerate(shapes)]
 

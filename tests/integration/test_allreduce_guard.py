@@ -13,7 +13,7 @@ from tests.harness.requests import Request
 from .engine_state import assert_served, count_of
 from .odd_models import unaligned_model  # noqa: F401
 
-CUSTOM = {"allreduce_strategy": "MIN_LATENCY"}
+CUSTOM = {"allreduce_strategy": "TWOSHOT"}
 REQUESTS = [Request(models.prompt(width, 140), width, max_tokens=4) for width in (1, 3, 8)]
 WORKSPACE_BYTES = 4096
 

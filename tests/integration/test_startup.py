@@ -93,7 +93,7 @@ def what_the_estimate_held(llm, model, arguments):
 
 
 def test_graphs_and_padding_are_there_when_memory_is_measured(trtllm_host, engines):
-    # With few tokens and a short window, upstream makes the smallest cache that it ever does for the estimate.
+    # Few tokens and a short window give the estimate the smallest cache that upstream ever makes for it.
     arguments = {"max_beam_width": 8, "max_batch_size": 8, "max_num_tokens": 64, "max_seq_len": 40}
     arguments |= {"cuda_graph_config": PADDED, "kv_cache_config": {"max_tokens": 8192}}
     during, after = engines.get(trtllm_host).call(what_the_estimate_held, models.path("llama"), arguments)

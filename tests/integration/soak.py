@@ -1,0 +1,170 @@
+"""Random requests, good and bad, on a small cache. scripts/soak.py and test_soak.py run it."""
+
+import gc
+import random
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import psutil
+
+from tensorrt_llm_ext.beams.search import Search
+from tensorrt_llm_ext.processors import Ban, Bias
+from tensorrt_llm_ext.processors.chain import Chain
+from tensorrt_llm_ext.prompts import mixed_prompt
+from tests.harness import models, oracle
+from tests.harness.requests import Request, answer_of, generate, sampling_params
+
+from . import embedding_prompts, processor_samples
+from .engine_state import assert_idle
+
+#: 32 blocks: the widest and longest requests below need most of them.
+ENGINE = {
+    "max_num_tokens": 96,
+    "enable_chunked_prefill": True,
+    "kv_cache_config": {"max_tokens": 1024},
+    "cuda_graph_config": {"batch_sizes": [1, 4, 8], "enable_padding": True},
+}
+_PROMPT_LENGTHS = (2, 5, 9, 17, 31, 32, 33, 64, 65, 96, 97, 128)
+
+
+@dataclass
+class Case:
+    kind: str
+    request: Request
+    #: What `transformers` needs to give the same answer.
+    generate_kwargs: dict = field(default_factory=dict)
+    #: For a bad request, words of its error.
+    error: str | None = None
+    #: It is aborted once this many of the requests before it have been answered.
+    aborted_after: int | None = None
+
+
+def fail_at_once(req_id, logits, token_ids, stream_ptr, client_id):
+    raise ValueError("a broken processor")
+
+
+def cases(seed, count):
+    rng = random.Random(seed)
+    found = [_bad(rng) if rng.random() < 0.1 else _good(rng) for _ in range(count)]
+    for index, case in enumerate(found):
+        if case.error is None and rng.random() < 0.1:
+            case.aborted_after = max(0, index - rng.choice([0, 1, 2, 4, 30]))  # running, or still queued
+    return found
+
+
+def run_round(engine, seed, count, deadline):
+    """Asserts that every answer is right and nothing is left. Returns the outcomes, counted."""
+    batch, states_before = cases(seed, count), engine.call(_live_states)
+    answers, extra_responses = engine.call(_serve, batch, deadline=deadline)
+    assert extra_responses == 0
+    outcomes = Counter(_judge(case, answer) for case, answer in zip(batch, answers, strict=True))
+    assert_idle(engine)
+    left = engine.call(_live_states) - states_before
+    assert not left, left
+    return outcomes
+
+
+def memory(llm):
+    """Resident bytes, and the objects that Python tracks."""
+    gc.collect()
+    return psutil.Process().memory_info().rss, len(gc.get_objects())
+
+
+def seconds_per_token(llm, queue_length):
+    """Processor time, with that many requests submitted at once."""
+    widths = [1 + index % 4 for index in range(queue_length)]
+    requests = [Request([1 + width, 2, 3], width, max_tokens=16, ignore_eos=True) for width in widths]
+    start = time.process_time()
+    answers = generate(llm, requests)
+    return (time.process_time() - start) / sum(len(answer.tokens[0]) for answer in answers)
+
+
+def _good(rng):
+    width, seed = rng.choice([1, 1, 1, 2, 3, 4, 5, 6, 7, 8]), rng.randrange(10**6)
+    # A few seeds recur, so that prompts share blocks.
+    prompt = models.prompt(rng.choice([0, 1, seed]), rng.choice(_PROMPT_LENGTHS))
+    fields = {"max_tokens": rng.choice([1, 2, 3, 5, 8, 13, 30])}
+    if width > 1:
+        fields |= {"length_penalty": rng.choice([0.0, 1.0]), "early_stopping": rng.choice([0, 1])}
+    tokens = rng.sample(range(1, models.VOCAB_SIZE), 60)
+    bias = {token: rng.uniform(1, 4) for token in tokens[:9]}
+    renormalised = {"renormalize_logits": True}
+    kinds = {
+        "plain": ({}, {}),
+        "stop": ({"stop_token_ids": tokens[:12]}, {}),
+        "ban": ({"logits_processor": Ban(tokens)}, {"suppress_tokens": tokens, **renormalised}),
+        "bias": ({"logits_processor": Bias(bias)}, {"logits_processor": [_adding(bias)], **renormalised}),
+        "stateful": ({"logits_processor": processor_samples.HistoryMask()}, processor_samples.HISTORY_MASK),
+        "penalty": ({"repetition_penalty": 1.5}, {"repetition_penalty": 1.5}),
+    }
+    kind = rng.choice(list(kinds))
+    own_fields, generate_kwargs = kinds[kind]
+    # `transformers` shows its processors no prompt for embeddings, so those that read it are left out.
+    if kind not in ("stateful", "penalty") and rng.random() < 0.3:
+        prompt, kind = embedding_prompts.spoken(seed, count=len(prompt) - 1), "embedding"
+    return Case(kind, Request(prompt, width, **fields, **own_fields), generate_kwargs)
+
+
+def _adding(bias):
+    def add(input_ids, scores):
+        scores = scores.clone()
+        scores[:, list(bias)] += scores.new_tensor(list(bias.values()))
+        return scores
+
+    return add
+
+
+def _bad(rng):
+    width, short = rng.choice([1, 3, 8]), models.prompt(0)
+    request, words = rng.choice(
+        [
+            (Request(models.prompt(0, 300), width), "max_seq_len"),
+            (Request(short, 9), "max_beam_width"),
+            (Request(short, 8, max_tokens=150), "KV cache"),
+            (Request([1, models.VOCAB_SIZE + 5], width), "oken"),
+            (Request(short, width, logits_processor=fail_at_once), "a broken processor"),
+            (Request(short, width, logits_processor=Ban([10**6])), "vocabulary"),
+            (Request(mixed_prompt(embedding_prompts.rows(0, 3)[:, :-1]), width), "63"),
+            (Request(short, 3, length_penalty=float("nan")), "length_penalty"),
+        ]
+    )
+    return Case("bad", request, error=words)
+
+
+def _serve(llm, batch):
+    futures = []
+    for case in batch:
+        try:
+            futures.append(
+                llm.generate_async(case.request.prompt, sampling_params(llm, **case.request.fields))
+            )
+        except Exception as error:
+            futures.append(error)
+    answers = []
+    for index, future in enumerate(futures):
+        for case, victim in zip(batch, futures, strict=True):
+            if case.aborted_after == index:
+                victim.abort()
+        answers.append(answer_of(future))
+    generate(llm, [Request([1], max_tokens=2)])  # a second answer to any of them would arrive before this one
+    return answers, sum(future.queue.qsize() for future in futures if hasattr(future, "queue"))
+
+
+def _judge(case, answer):
+    if case.error:
+        assert case.error in (answer.error or ""), (case, answer)
+        return "refused or failed"
+    assert answer.error is None, (case, answer)
+    if case.aborted_after is not None and "cancelled" in {output.finish_reason for output in answer.outputs}:
+        return "aborted under way" if any(answer.tokens) else "aborted while waiting"
+    oracle.assert_same(
+        answer, embedding_prompts.expected("llama", case.request, **case.generate_kwargs), case
+    )
+    return f"right: {case.kind}"
+
+
+def _live_states(llm):
+    """Searches and processor chains that are still reachable."""
+    gc.collect()
+    return Counter(type(item).__name__ for item in gc.get_objects() if type(item) in (Search, Chain))
