@@ -6,6 +6,7 @@ passed on a newer source. The file holds names and hashes, and none of upstream'
 """
 
 import argparse
+import gc
 import json
 import os
 import sys
@@ -42,4 +43,5 @@ def _one_entry_a_line(record: dict) -> str:
 
 
 if __name__ == "__main__":
+    gc.disable()  # syntax trees hold no cycles, and walking them would double the time
     main()

@@ -6,6 +6,7 @@ stays as it was. See docs/upstreaming.md.
 """
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
@@ -73,4 +74,5 @@ def stage(args: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # syntax trees hold no cycles, and walking them would double the time
     sys.exit(main())

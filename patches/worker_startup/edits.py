@@ -1,1 +1,3 @@
+"""A fork needs none of this patch."""
+
 EDITS = []

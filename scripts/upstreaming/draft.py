@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import sys
+import textwrap
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -72,31 +74,58 @@ class Draft(SourceTree):
         body = self.parse(module).body
         if taken := [node for node in body if bound_by(new)[0] in bound_by(node)]:
             if all(isinstance(node, (ast.Import, ast.ImportFrom)) for node in taken) and (
-                "tensorrt_llm.decoding" not in statement or ast.unparse(taken[0]) == statement
+                "tensorrt_llm.decoding" not in statement or _order(taken[0])[2] == _order(new)[2]
             ):
                 return
             raise StagingError(f"{module} already has something named {bound_by(new)[0]}")
-        first_definition = next((node for node in body if isinstance(node, (*Function, ast.ClassDef))), None)
-        head = body[: body.index(first_definition)] if first_definition else body
-        imports = [node for node in head if isinstance(node, (ast.Import, ast.ImportFrom))]
-        peers = [node for node in imports if _group(node) == _group(new)] or imports
-        later = next((node for node in peers if _group(node) == _group(new) and _key(node) > _key(new)), None)
-        line = later.lineno - 1 if later else peers[-1].end_lineno if peers else first_line(body[-1]) - 1
-        self.splice(module, line, line, f"{statement}\n")
+        end = next(
+            (i for i, node in enumerate(body) if isinstance(node, (*Function, ast.ClassDef))), len(body)
+        )
+        imports = [node for node in body[:end] if isinstance(node, (ast.Import, ast.ImportFrom))]
+        if new.names[0].asname or not self._join_import(module, imports, new):
+            before = [node for node in imports if _order(node) < _order(new)]
+            peers = [node for node in before if _order(node)[0] == _order(new)[0]]
+            later = [node for node in imports if _order(node) > _order(new)]
+            if peers or not later:
+                line = (peers or before)[-1].end_lineno if before else first_line(body[-1]) - 1
+            else:
+                line = later[0].lineno - 1
+            self.splice(module, line, line, f"{statement}\n")
+
+    def _join_import(self, module: str, imports: list[ast.stmt], new: ast.stmt) -> bool:
+        """Adds the name to a statement that imports from the same module, if there is a plain one."""
+        lines = self.lines(module)
+        for node in imports:
+            text = "".join(lines[node.lineno - 1 : node.end_lineno])
+            if (
+                _order(node)[:3] == _order(new)[:3]
+                and _order(new)[1]
+                and "#" not in text
+                and " as " not in text
+            ):
+                names = ", ".join(sorted((alias.name for alias in node.names + new.names), key=_name_order))
+                head = f"from {node.module} import "
+                wrapped = textwrap.fill(
+                    f"{names})", 80, initial_indent=f"{head}(", subsequent_indent=" " * (len(head) + 1)
+                )
+                joined = head + names if len(head + names) <= 80 else wrapped
+                self.splice(module, node.lineno - 1, node.end_lineno, f"{joined}\n")
+                return True
+        return False
 
 
 def first_line(node: ast.stmt) -> int:
     return min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
 
 
-def _origin(node: ast.stmt) -> str:
-    return "." * node.level + (node.module or "") if isinstance(node, ast.ImportFrom) else node.names[0].name
+def _order(node: ast.stmt) -> tuple[int, bool, str, str]:
+    """As isort has imports: the standard library, other packages, upstream itself, then relative ones."""
+    is_from = isinstance(node, ast.ImportFrom)
+    origin = "." * node.level + (node.module or "") if is_from else node.names[0].name
+    top = origin.partition(".")[0]
+    group = 0 if top in sys.stdlib_module_names else {"tensorrt_llm": 2, "": 3}.get(top, 1)
+    return -1 if top == "__future__" else group, is_from, origin, node.names[0].name
 
 
-def _group(node: ast.stmt) -> str:
-    top = _origin(node).partition(".")[0]
-    return top if top in ("", "tensorrt_llm", "__future__") else "other"
-
-
-def _key(node: ast.stmt) -> tuple[bool, str]:
-    return isinstance(node, ast.ImportFrom), _origin(node)
+def _name_order(name: str) -> tuple[bool, bool, str]:
+    return not name.isupper(), not name[0].isupper(), name.lower()

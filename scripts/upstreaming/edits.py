@@ -11,10 +11,13 @@ import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from tensorrt_llm_ext.overlay.source import bound_by, names_in
+from tensorrt_llm_ext.overlay.source import Function, bound_by, names_in
 
 from . import package
 from .draft import Draft, StagingError, first_line
+
+#: Ends the name under which upstream's files import a patch's decorators.
+DECORATORS_SUFFIX = "_decorators"
 
 
 @dataclass(frozen=True)
@@ -25,22 +28,6 @@ class Anchor:
     matches: Callable[[ast.stmt], bool]
     #: Whether the last of several will do.
     last: bool = False
-
-
-def call(name: str) -> Anchor:
-    def calls(statement: ast.stmt) -> bool:
-        callees = (node.func for node in _own_parts(statement) if isinstance(node, ast.Call))
-        return any(name in (getattr(callee, "id", ""), getattr(callee, "attr", "")) for callee in callees)
-
-    return Anchor(f"the call of {name}", calls)
-
-
-def assignment(name: str) -> Anchor:
-    def assigns(statement: ast.stmt) -> bool:
-        stored = (node for node in _own_parts(statement) if isinstance(getattr(node, "ctx", None), ast.Store))
-        return any(name in (getattr(node, "id", ""), getattr(node, "attr", "")) for node in stored)
-
-    return Anchor(f"the assignment to {name}", assigns)
 
 
 def condition(*names: str) -> Anchor:
@@ -77,13 +64,13 @@ class Prepend(Edit):
 
 @dataclass(frozen=True)
 class Append(Edit):
-    """Puts `code` at the end of a class, or of a function that has no `return`."""
+    """Puts `code` at the end of a function that has no `return`."""
 
     code: str
 
     def apply(self, draft: Draft) -> None:
         _, owner = draft.definition(self.target)
-        if not isinstance(owner, ast.ClassDef) and any(isinstance(n, ast.Return) for n in ast.walk(owner)):
+        if any(_own_returns(owner)):
             raise StagingError(f"missing anchor: the one end of {self.target}, which can return early")
         _insert(draft, self.target, owner.end_lineno, owner.end_lineno, self.code, owner.body[0].col_offset)
 
@@ -119,12 +106,52 @@ class After(_Anchored):
         )
 
 
-class Replace(_Anchored):
+class AlsoRequire(_Anchored):
+    """Adds `and <code>` to the test of an `if` statement."""
+
     def apply(self, draft: Draft) -> None:
-        _, statement = self._statement(draft)
-        _insert(
-            draft, self.target, statement.lineno - 1, statement.end_lineno, self.code, statement.col_offset
-        )
+        module, statement = self._statement(draft)
+        test, margin = statement.test, " " * statement.col_offset
+        if test.lineno != test.end_lineno or isinstance(test, ast.BoolOp):
+            raise StagingError(f"missing anchor: {self.anchor.description} in {self.target}, as a plain test")
+        extra = textwrap.indent(f"and {textwrap.dedent(self.code).strip()}", margin + " " * 8)
+        line = draft.lines(module)[test.lineno - 1].encode()  # offsets count bytes
+        old = line[test.col_offset : test.end_col_offset].decode()
+        start = line[: test.col_offset].decode()
+        draft.splice(module, test.lineno - 1, test.lineno, f"{start}({old}\n{extra}):\n")
+
+
+@dataclass(frozen=True)
+class Returning(Edit):
+    """Runs `code` on the result of a function that returns in one place. `code` has it as `variable`."""
+
+    variable: str
+    code: str
+
+    def apply(self, draft: Draft) -> None:
+        module, owner = draft.definition(self.target)
+        if len(returns := list(_own_returns(owner))) != 1 or returns[0] is not owner.body[-1]:
+            raise StagingError(f"missing anchor: the one return of {self.target}")
+        (statement,) = returns
+        if getattr(statement.value, "id", "") != self.variable:
+            first, *rest = draft.lines(module)[statement.lineno - 1 : statement.end_lineno]
+            shift = 0 if first.rstrip().endswith("(") else len(f"{self.variable} =") - len("return")
+            text = first.replace("return", f"{self.variable} =", 1) + "".join(
+                " " * shift + line for line in rest
+            )
+            text = f"{text.rstrip()}\n{' ' * statement.col_offset}return {self.variable}\n"
+            draft.splice(module, statement.lineno - 1, statement.end_lineno, text.replace("\r", ""))
+        Before(self.target, LAST_RETURN, self.code).apply(draft)
+
+
+@dataclass(frozen=True)
+class Import(Edit):
+    """Adds an import statement to the module that defines the target."""
+
+    statement: str
+
+    def apply(self, draft: Draft) -> None:
+        package.import_into(draft, draft.definition(self.target)[0], self.statement)
 
 
 @dataclass(frozen=True)
@@ -152,6 +179,9 @@ class InPlace:
     edits: list[Edit]
     #: Targets that the edits' code reads. In a tree that lacks one, the wrapper is a decorator after all.
     needs: tuple[str, ...] = ()
+    #: Wrappers stack in the order of their patches, and an edit would run inside an earlier patch's
+    #: decorator. So the wrapper then becomes a decorator too, unless the order makes no difference.
+    in_any_order: bool = False
 
 
 def decorate(draft: Draft, target: str, decorator: str) -> str:
@@ -162,6 +192,10 @@ def decorate(draft: Draft, target: str, decorator: str) -> str:
     line = (inner[0] if inner else function).lineno - 1
     draft.splice(module, line, line, f"{' ' * function.col_offset}@{decorator}\n")
     return module
+
+
+def is_decorated(draft: Draft, target: str) -> bool:
+    return any(DECORATORS_SUFFIX in ast.unparse(node) for node in draft.definition(target)[1].decorator_list)
 
 
 def _insert(draft: Draft, target: str, start: int, stop: int, code: str, indent: int) -> None:
@@ -184,9 +218,9 @@ def _above_comments(draft: Draft, module: str, statement: ast.stmt) -> int:
     return index
 
 
-def _own_parts(node: ast.AST) -> Iterator[ast.AST]:
-    """A statement's expressions, without those of the statements nested in it."""
+def _own_returns(node: ast.AST) -> Iterator[ast.Return]:
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, (ast.stmt, ast.ExceptHandler)):
+        if isinstance(child, ast.Return):
             yield child
-            yield from _own_parts(child)
+        elif not isinstance(child, Function):
+            yield from _own_returns(child)

@@ -20,7 +20,7 @@ ROOT = f"tensorrt_llm.{STAGED_PACKAGE}"
 SERVING = "serving"
 HEADER = "# SPDX-License-Identifier: Apache-2.0\n"
 
-_OVERLAY_ONLY = ("overlay", "patches", "embedded", "cli")
+_OVERLAY_ONLY = ("overlay", "patches", "embedded", "cli", "verify", "extras")
 _INITS = {
     "": '"""Beam search, logits processors and embedding prompts for the PyTorch executor."""\n',
     "trtllm": '''"""The executor's side of this package.
@@ -179,5 +179,4 @@ def _add(draft: Draft, module: str, is_package: bool, text: str) -> None:
 
 
 def _renamed(text: str) -> str:
-    text = text.replace("'tensorrt_llm_ext[grammars]'", "llguidance")
     return text.replace("tensorrt_llm_ext", ROOT)

@@ -16,7 +16,7 @@ from tensorrt_llm_ext.versions import layouts
 
 from . import package
 from .draft import Draft, StagingError
-from .edits import InPlace, decorate
+from .edits import DECORATORS_SUFFIX, InPlace, decorate, is_decorated
 from .modules import OURS
 
 FOLDER = Path(__file__).resolve().parents[2] / "patches"
@@ -57,7 +57,7 @@ class Pull:
         current = {
             entry.wrapper: entry.edits
             for entry in self.in_place
-            if entry.wrapper not in stale and all(map(draft.find, entry.needs))
+            if entry.wrapper not in stale and self._fits(entry, draft)
         }
         for edits in current.values():
             for edit in edits:
@@ -70,12 +70,19 @@ class Pull:
         if others:
             package.add_decorators(draft, name, {wrapper for _, wrapper in others})
         for seam, wrapper in others:
-            module = decorate(draft, seam.target, f"{name}_decorators.{wrapper}")
-            draft.add_import(module, f"from {package.ROOT}.decorators import {name} as {name}_decorators")
+            module = decorate(draft, seam.target, f"{name}{DECORATORS_SUFFIX}.{wrapper}")
+            draft.add_import(
+                module, f"from {package.ROOT}.decorators import {name} as {name}{DECORATORS_SUFFIX}"
+            )
         tests = {"conftest.py": FOLDER / "fixtures.py", f"test_{name}.py": self.folder / "test.py"}
         for file, source in tests.items():
             if not draft.holds(path := draft.package.parent / TESTS / file):
                 draft.write(path, package.HEADER + source.read_text("utf-8"))
+
+    def _fits(self, entry: InPlace, draft: Draft) -> bool:
+        targets = [seam.target for seam, wrapper in self.patch.wrappers if wrapper.__name__ == entry.wrapper]
+        in_order = entry.in_any_order or not any(is_decorated(draft, target) for target in targets)
+        return in_order and all(map(draft.find, entry.needs))
 
 
 @dataclass

@@ -94,7 +94,8 @@ class _UpstreamCall(_WholeRequest):
 
     def _call(self, scores: torch.Tensor, generated: np.ndarray) -> None:
         token_ids = [self._prompt + tokens for tokens in generated.tolist()]
-        self._function(self._context.request_id, scores[None], token_ids, None, None)
+        logits = scores.unsqueeze(1 if self._context._beams_first else 0)
+        self._function(self._context.request_id, logits, token_ids, None, None)
 
 
 class _TransformersCall(_WholeRequest):

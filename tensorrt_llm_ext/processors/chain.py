@@ -35,6 +35,8 @@ class Chain:
         #: Under beams, the first processor that gets log-probabilities, and the temperature to make them at.
         self.log_probs_from: int | None = None
         self.temperature = 1.0
+        #: Whether a callable gets logits [width, 1, vocab] rather than [1, width, vocab].
+        self.beams_first = False
         self._prompt, self._request_id, self._vocabulary = tuple(prompt_token_ids), request_id, vocabulary
         self._rules: list[Rule] = []
         self._moves: list[Move] = []
@@ -110,6 +112,7 @@ class Chain:
             ending_ids=self.plan.ending_ids,
             device=edits.logits.device,
             _vocabulary=self._vocabulary,
+            _beams_first=self.beams_first,
         )
 
     def _fail(self, recipe: Recipe, error: BaseException) -> None:

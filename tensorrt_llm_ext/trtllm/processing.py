@@ -14,6 +14,7 @@ from ..processors import step
 from ..processors.chain import Chain
 from ..processors.edits import row_index
 from ..processors.plan import Plan
+from ..versions import adapters
 from . import envelope
 from .processing_guide import DeferredGuide
 from .processing_rows import drop_unwanted_context_rows, gets_token, request_rows
@@ -29,6 +30,7 @@ def admit(executor: Any, request: Any) -> None:
     if plan is not None and executor.dist.mapping.is_last_pp_rank():
         search, vocabulary = getattr(request, "py_search", None), executor.sampler.vocabulary
         request.py_chain = Chain(plan, request.get_tokens(0), request.py_request_id, vocabulary, search)
+        request.py_chain.beams_first = adapters.shows_beams_first(executor.model_engine)
         _chains.add(request.py_chain)
 
 

@@ -17,6 +17,7 @@ from tensorrt_llm._torch.pyexecutor.sampler import TRTLLMSampler
 from tensorrt_llm.llmapi.llm_args import CapacitySchedulerPolicy
 
 from ..prompts.rows import Rows, embed_with_rows
+from ..versions import adapters
 
 #: In `py_multimodal_data`, which upstream sends to every rank and gives to every child request.
 ROWS_KEY = "prompt_embeds"
@@ -63,7 +64,7 @@ def rows_in_pass(engine: Any, batch: Any) -> Iterator[None]:
         # A later stage discards the result, but one that keeps the table still does the lookup.
         return look_up(token_ids.clamp(max=embedding.num_embeddings - 1))
 
-    with _shadowed(embedding, "forward", embed):
+    with _shadowed(embedding, "forward", embed), adapters.context_run_eagerly(engine, batch):
         yield
     if not _may_prefill_again(engine):
         for request in batch.context_requests:

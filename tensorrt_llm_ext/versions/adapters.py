@@ -93,6 +93,6 @@ def context_run_eagerly(engine: Any, batch: Any) -> contextlib.AbstractContextMa
     return engine.no_cuda_graph() if later else contextlib.nullcontext()
 
 
-def processor_view(engine: Any) -> tuple[int, int]:
-    """The first two sizes of the logits that upstream shows a callable processor; -1 stands for the beams."""
-    return (-1, 1) if hasattr(engine, "_apply_logits_processors") else (1, -1)
+def shows_beams_first(engine: Any) -> bool:
+    """Whether upstream gives a callable processor [beams, 1, vocab] rather than [1, beams, vocab]."""
+    return hasattr(engine, "_apply_logits_processors")

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 _EXECUTOR = "_torch.pyexecutor.py_executor"
 _ENGINE = "_torch.pyexecutor.model_engine:PyTorchModelEngine"
 _RUNNER = "_torch.pyexecutor.cuda_graph_runner:CUDAGraphRunner"
+_ENQUEUE = "executor.base_worker:BaseWorker._enqueue_request"
 _SAMPLER = "_torch.pyexecutor.sampler"
 
 #: The package that `scripts/stage_upstream.py` adds to a fork.
@@ -22,7 +23,7 @@ OVERLAY_ONLY = frozenset({"worker_startup"})
 
 #: Patches that can't change which token is chosen, and so apply to source that they have not run on.
 #: There, any other needs TLLM_EXT_UNTESTED=1.
-SMALL = OVERLAY_ONLY | {"allreduce_guard", "single_step_greedy"}
+SMALL = OVERLAY_ONLY | {"allreduce_guard", "openai_server", "postprocess_workers", "single_step_greedy"}
 
 #: The August 2026 layout. A declared target, or a name that it must mention, and the seam that does as well.
 #: `adapters.py` has the code for each.
@@ -48,7 +49,17 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
 ORCHESTRATOR_SEAMS = ("executor.rpc", "executor.executor:GenerationExecutor.create")
 
 #: What the source of a fixed version shows, for patches that are staged without a module of decorators.
-FIXED: dict[str, Seam] = {}
+FIXED = {
+    "allreduce_guard": Seam("_torch.distributed.ops:AllReduce.forward", mentions=("needs_nccl",)),
+    "guided_decoding": Seam(_ENQUEUE, mentions=("with_guide",)),
+    "launch_guards": Seam(f"{_EXECUTOR}:PyExecutor._can_queue", mentions=("launch_guard",)),
+    "penalties": Seam(_ENQUEUE, mentions=("with_penalties",)),
+    "queued_aborts": Seam(
+        f"{_EXECUTOR}:PyExecutor._handle_canceled_requests", mentions=("activate_aborted",)
+    ),
+    "single_step_greedy": Seam(f"{_SAMPLER}:TorchSampler.update_requests", mentions=("host_state", "unpack")),
+    "skipped_steps": Seam(f"{_EXECUTOR}:PyExecutor._schedule", mentions=("note_skipped_steps",)),
+}
 
 #: Functions of these modules that name any of `STEP_NAMES` decide which rows, positions and cache entries a
 #: step uses. A change in one of them makes a version untested, though no patch wraps or calls it.

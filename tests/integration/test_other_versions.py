@@ -1,0 +1,79 @@
+"""Engines on altered copies of upstream's source: a change that we don't know of never gives wrong tokens."""
+
+import contextlib
+
+import pytest
+
+from tests.harness import Request, hosts, models, oracle, sources
+from tests.harness.engines import EnginePool
+
+pytestmark = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
+
+UNTESTED = {"TLLM_EXT_UNTESTED": "1"}
+MIXED = [
+    Request(models.prompt(seed, 5 + 9 * seed), width, max_tokens=12 + seed, ignore_eos=True)
+    for seed, width in enumerate([4, 1, 3, 3, 1, 2, 4, 1])
+]
+
+
+@pytest.fixture
+def altered(monkeypatch):
+    """`altered(make)` gives a pool of engines on the copy that `make(folder)` returns."""
+    with sources.reused_folder() as folder, contextlib.closing(EnginePool()) as pool:
+
+        def use(make):
+            monkeypatch.setenv("TRTLLM_SOURCE", str(make(folder).root))
+            return pool
+
+        yield use
+
+
+def width_from_the_arguments(folder):
+    """All the same to upstream, and every name stays; but a pass no longer runs at the width that we set."""
+    copy = sources.Copy(folder)
+    pair = (r"(attn_metadata\.beam_width = self\.)(max_beam_width)", r"\1llm_args.\2")
+    copy.replace(sources.EXECUTOR + "model_engine.py", pair)
+    return copy
+
+
+def test_a_seam_with_a_new_meaning_leaves_upstream_as_it_was(altered, capsys):
+    pool = altered(width_from_the_arguments)
+    arguments = {"max_beam_width": 4, "sampler_type": "TorchSampler", "cuda_graph_config": None}
+    full, narrow = pool.get("source", env={"TLLM_EXT_UNTESTED": "0"}, **arguments).generate(MIXED[:3:2])
+    assert sorted(full.tokens) == sorted(oracle.expected_tokens("llama", MIXED[0]))
+    assert "is not equal to max_beam_width" in narrow.error
+    warning = capsys.readouterr().out
+    assert "TLLM_EXT_UNTESTED=1" in warning
+    assert "tensorrt_llm_ext verify" in warning
+
+    # What the gate kept away.
+    with pytest.raises(Exception):  # noqa: B017 - wrong tokens, a failed request or a lost engine
+        answers = pool.get("source", env=UNTESTED, **arguments).generate(MIXED[2:4], deadline=20)
+        oracle.assert_matches("llama", MIXED[2:4], answers)
+    assert "have never run on" in capsys.readouterr().out
+
+
+def note_the_shape(request_id, logits, *_):
+    raise ValueError(f"shape {list(logits.shape)}")
+
+
+def test_the_interfaces_of_august_2026(altered):
+    graphs = {"enable_padding": True, "batch_sizes": [1, 4, 8]}
+    arguments = {"max_beam_width": 4, "max_num_tokens": 64, "enable_chunked_prefill": True}
+    engine = altered(sources.august_2026).get("source", env=UNTESTED, cuda_graph_config=graphs, **arguments)
+
+    def charges(llm):
+        return getattr(llm._executor.engine, "charges", 0)
+
+    *answers, failed = engine.generate([*MIXED, Request([1, 2], 3, logits_processor=note_the_shape)])
+    oracle.assert_matches("llama", MIXED, answers)
+    assert f"shape [3, 1, {models.VOCAB_SIZE}]" in failed.error
+    assert engine.call(charges) == 0
+    sizes = engine.call(lambda llm: llm._executor.engine.model_engine.width_passes.graph_sizes)
+    assert sizes == {1: [1, 4, 8], 4: [1, 4, 8]}
+
+    tokens = models.prompt(1, 70)
+    rows = models.model("llama").get_input_embeddings().weight.detach()[tokens]
+    refused, embedded = engine.generate([Request([1], max_tokens=13), Request({"prompt_embeds": rows}, 2)])
+    assert "the sampler refuses 13" in refused.error
+    assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))

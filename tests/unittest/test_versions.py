@@ -1,0 +1,236 @@
+"""What the probes and fingerprints make of altered copies of upstream's source. Nothing here imports it."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from scripts.upstreaming.reliance import make_record
+from tensorrt_llm_ext.overlay import SourceTree, State
+from tensorrt_llm_ext.overlay.plan import Plan, all_patches
+from tensorrt_llm_ext.overlay.tested import fingerprint, record
+from tensorrt_llm_ext.versions import layouts
+from tests.harness import hosts, sources
+from tests.harness.sources import EXECUTOR
+
+needs_source = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
+NAMES = [patch.name for patch in all_patches()]
+LARGE = [name for name in NAMES if name not in layouts.SMALL]
+_parsed = {}
+
+
+class Tree(SourceTree):
+    """Parses each real file once, however many copies link to it."""
+
+    def parse(self, module):
+        if (path := self.file(module)) and path.resolve() not in _parsed:
+            _parsed[path.resolve()] = super().parse(module)
+        return path and _parsed[path.resolve()]
+
+
+def status(copy, untested=False, disabled=()):
+    return Plan(Tree(copy.package), all_patches(), set(disabled), untested).status()
+
+
+def status_command(*arguments):
+    """Run where neither torch nor TensorRT-LLM can be imported."""
+    script = (
+        "import sys; sys.modules.update(torch=None, tensorrt_llm=None); from tensorrt_llm_ext.cli import main"
+    )
+    command = [sys.executable, "-c", f"{script}; sys.exit(main())", "status", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return sources.Copy(tmp_path)
+
+
+@needs_source
+def test_the_record_has_all_that_the_patches_use_of_upstream():
+    derived, stored = make_record(hosts.source_root() / "tensorrt_llm", ()), record()
+    unrecorded = [
+        f"{name}: {entry}"
+        for name, used in derived["patches"].items()
+        for kind, entries in used.items()
+        for entry in set(entries).difference(stored["patches"].get(name, {}).get(kind, ()))
+    ]
+    unrecorded += [name for name in derived["patches"] if name not in stored["patches"]]
+    unrecorded += [
+        t for t, (now,) in derived["functions"].items() if now not in stored["functions"].get(t, ())
+    ]
+    assert not unrecorded, "run scripts/record_upstream.py"
+    assert {"py_seq_slot", "cum_log_probs"} <= set(derived["patches"]["beam_sampler"]["names"])
+
+
+def test_the_tables_name_patches_and_seams_that_exist():
+    assert layouts.SMALL | set(layouts.FIXED) <= set(NAMES)
+    seams = [seam for patch in all_patches() for seam in patch.seams]
+    declared = {(seam.target, name) for seam in seams for name in (None, *seam.mentions)}
+    assert set(layouts.EQUIVALENTS) <= declared
+
+
+@needs_source
+def test_another_number_and_harmless_edits_change_nothing(copy):
+    copy.replace("version.py", (r"1\.3\.0rc3", "1.2.1"))
+    copy.write(EXECUTOR + "sampler.py", ast.unparse(ast.parse(copy.read(EXECUTOR + "sampler.py"))))
+    copy.replace(
+        EXECUTOR + "py_executor.py",
+        (r"^    def _schedule\(self\):\n", '    def _schedule(self) -> tuple:\n        """New words."""\n'),
+        (r"^    def _validate_request\(", "    def unrelated(self):\n        return 1\n\n\\g<0>"),
+    )
+    found = status(copy)
+    assert set(found.named(State.APPLIED)) == set(NAMES) - {"single_step_greedy"}
+    assert not any(finding.changed for finding in found.values())
+
+
+@needs_source
+@pytest.mark.parametrize(
+    ("file", "pattern", "replacement", "function"),
+    [
+        ("model_engine.py", r"(beam_width = self\.)(max_beam_width)", r"\1llm_args.\2", "_prepare_tp_inputs"),
+        (
+            "py_executor.py",
+            r"int\((req\.py_batch_idx) is not None\)",
+            r"int(\1 is None)",
+            "_executor_loop_overlap",
+        ),
+        ("cuda_graph_runner.py", r"batch_size = key\[0\]", "batch_size = key[-4]", "capture"),
+        ("scheduler.py", r"\Z", "\ndef reorder(request):\n    request.py_seq_slot += 1\n", "reorder"),
+    ],
+    ids=["wrapped", "relied_on", "key", "new"],
+)
+def test_a_function_that_keeps_its_shape_but_not_its_meaning_is_untested(
+    copy, file, pattern, replacement, function
+):
+    copy.replace(EXECUTOR + file, (pattern, replacement))
+    found = status(copy)
+    assert found.named(State.UNSUPPORTED) == LARGE
+    assert any(target.endswith(function) for target in found["skipped_steps"].changed)
+    assert "TLLM_EXT_UNTESTED=1" in found["skipped_steps"].reason
+    assert "verify" in found["skipped_steps"].reason
+    assert not status(copy, untested=True).named(State.UNSUPPORTED)
+
+
+@needs_source
+@pytest.mark.parametrize(
+    ("name", "patch"),
+    [
+        ("_handle_responses", "beam_sampler"),  # wrapped
+        ("cache_indirection_attention", "mixed_widths"),  # declared in a seam
+        ("AsyncWorkerMixin", "beam_sampler"),  # imported
+        ("py_decoding_iter", "beam_sampler"),  # only ever set, so that running would raise nothing
+        ("py_additional_outputs", "mixed_widths"),
+        ("exclude_input_from_output", "prompt_embeds"),
+    ],
+)
+def test_a_renamed_name_is_unsupported_whatever_the_user_allows(copy, name, patch):
+    copy.rename(name, "renamed")
+    finding = status(copy, untested=True)[patch]
+    assert finding.state is State.UNSUPPORTED
+    assert any(name in seam for seam in finding.missing)
+
+
+@needs_source
+def test_the_august_2026_layout_attaches_on_request(tmp_path):
+    copy = sources.august_2026(tmp_path)
+    copy.replace(
+        EXECUTOR + "sampler/sampler.py",
+        (r"^class SampleStateTorch\(.*\n", r"\g<0>    single_step_greedy: bool\n"),
+    )
+    found = status(copy)
+    assert set(found.named(State.APPLIED)) == layouts.SMALL
+    assert not any(finding.missing for finding in found.values())
+    assert status(copy, untested=True).named(State.APPLIED) == NAMES
+    # There, the sampler's inner TorchSampler would lose its flag without that patch.
+    assert status(copy, True, ["single_step_greedy"])["beam_sampler"].state is State.DISABLED
+
+
+@needs_source
+def test_disabling_a_patch_that_is_not_needed_takes_no_other_with_it(copy):
+    assert status(copy, disabled=["single_step_greedy"]).named(State.DISABLED) == ["single_step_greedy"]
+
+
+def as_1_1(copy):
+    copy.rename("SamplerEvent", "Event")
+    copy.rename("orchestrator_type", "nothing")
+    copy.write("executor/rpc_proxy.py", None)
+    copy.replace(
+        EXECUTOR + "py_executor.py",
+        (r"^        # Validate beam width\n(?:.+\n)*", ""),
+        (r"^    all_requests: .*", ""),
+    )
+
+
+def as_1_4(copy):
+    copy.rename("_prepare_tp_inputs", "prepare")
+    copy.write(EXECUTOR + "engine/runners/decoder/inputs.py", "class DecoderInputPreparer: ...\n")
+
+
+@needs_source
+@pytest.mark.parametrize(("reshape", "reason"), [(as_1_1, "layout of 1.1"), (as_1_4, "1.4 layout")])
+def test_the_oldest_and_newest_layouts_get_the_small_patches_and_a_reason(copy, reshape, reason):
+    reshape(copy)
+    found = status(copy, untested=True)
+    assert {"worker_startup", "allreduce_guard"} <= set(found.named(State.APPLIED))
+    assert {"skipped_steps", "beam_sampler", "mixed_widths"} <= set(found.named(State.UNSUPPORTED))
+    assert reason in found["skipped_steps"].reason
+
+
+@needs_source
+def test_an_orchestrator_that_has_only_moved_is_unsupported(copy):
+    copy.write("executor/rpc_proxy.py", None)
+    assert status(copy, untested=True)["worker_startup"].state is State.UNSUPPORTED
+
+
+@needs_source
+def test_a_file_that_does_not_parse_is_unsupported(copy):
+    copy.write(EXECUTOR + "py_executor.py", "def (")
+    assert "py_executor.py" in status(copy)["skipped_steps"].reason
+
+
+@needs_source
+def test_status_reads_a_source_tree_and_fails_on_a_missing_seam(copy):
+    done = status_command("--source", copy.package)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == NAMES
+
+    copy.rename("_schedule", "_plan")
+    copy.rename("get_graph_key", "key_of")
+    done = status_command("--source", copy.root)
+    assert done.returncode == 1
+    assert "skipped_steps: _torch.pyexecutor.py_executor:PyExecutor._schedule is missing" in done.stdout
+    assert "mixed_widths: _torch.pyexecutor.cuda_graph_runner:CUDAGraphRunner.get_graph_key is" in done.stdout
+
+
+def test_status_refuses_a_folder_that_is_not_the_source(tmp_path):
+    done = status_command("--source", tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "is not TensorRT-LLM's source" in done.stderr
+
+
+def test_a_fingerprint_is_the_same_under_every_python():
+    source = """
+@decorated
+async def f(a, /, b: int = 1, *c, d=u"x", **e) -> None:
+    '''Words.'''
+    with g() as h:
+        return [f"{a!r:>{b}} and {c}" for i in h[1:, 2] if (j := i) is not None], lambda: ..., -1.5, b"k"
+"""
+    assert fingerprint(ast.parse(source).body[0]) == "e970aead3ec2"
+    assert fingerprint(ast.parse(source.replace("is not", "is")).body[0]) != "e970aead3ec2"
+
+
+def test_the_compatibility_table_has_every_patch_and_says_how_each_cell_is_known():
+    lines = (hosts.ROOT / "docs/compatibility.md").read_text().splitlines()
+    rows = [
+        [cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line.startswith("| `")
+    ]
+    cells = {name: rest for name, *rest in rows if name in NAMES}
+    assert sorted(cells) == sorted(NAMES)
+    assert all(
+        cell.startswith(("run", "read only", "unsupported", "not read"))
+        for row in cells.values()
+        for cell in row
+    )
