@@ -1,5 +1,6 @@
 """Under tensor and pipeline parallelism the ranks stay in step, and the answers are `transformers`'."""
 
+import re
 import time
 
 import pytest
@@ -9,6 +10,8 @@ from tests.harness import Request, answer_of, models, oracle, sampling_params
 from tests.harness.ranks import on_every_rank
 from tests.harness.requests import generate
 
+from . import embedding_prompts
+from . import processor_samples as samples
 from .parallel.watch import assert_ranks_agree, free_blocks, watched
 
 #: Prompts go in chunks, and not all requests of a width fit in one pass.
@@ -127,3 +130,33 @@ def test_chunked_prefill_and_requests_that_sit_out_passes(trtllm_host, engines, 
 
 def test_aborts_during_chunked_prefill(trtllm_host, engines, ranks):
     check_aborts(engines.get(trtllm_host, **ranks, **TIGHT))
+
+
+@pytest.mark.parametrize("ranks", ["tp2pp2"], indirect=True)
+def test_everything_at_once_on_four_ranks(trtllm_host, engines, ranks):
+    def with_processor(processor):
+        return [
+            Request(models.prompt(width, 20), width, max_tokens=6, logits_processor=processor)
+            for width in (1, 3)
+        ]
+
+    served = [*mixed_requests(4)[:5], *embedding_prompts.crowd(0)[::2]]
+    # Ranks 2 and 3 sample. The first of them masks, and the second adds noise that must not count.
+    masked = with_processor(samples.history_mask) + with_processor(samples.MaskOnRanks([2]))
+    failing = with_processor(samples.Raises([3]))
+    guided = [Request([5, 6], width, max_tokens=8, guided_decoding={"regex": "[0-9]{3}"}) for width in (1, 4)]
+    sampled = Request([7, 8], max_tokens=6, ignore_eos=True, n=2, temperature=1.5, top_k=50)
+
+    engine = engines.get(trtllm_host, **ranks, **TIGHT)
+    answers, _ = generate_in_step(engine, [*failing, *masked, *served, *guided, sampled])
+    answers = iter(answers)
+    for _ in failing:
+        assert "no such rhyme" in next(answers).error
+    for request in masked:
+        oracle.assert_same(next(answers), oracle.expected("llama", request, **samples.HISTORY_MASK), request)
+    for request in served:
+        oracle.assert_same(next(answers), embedding_prompts.expected("llama", request), request.fields)
+    for _ in guided:
+        assert all(re.fullmatch("[0-9]{3}", output.text) for output in next(answers).outputs)
+    assert [len(tokens) for tokens in next(answers).tokens] == [6, 6]
+    check_aborts(engine)

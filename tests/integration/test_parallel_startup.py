@@ -34,11 +34,11 @@ def generate_and_count(llm, requests):
     return answers, tensorrt_llm_ext.counters(llm) - before
 
 
-def check_answers_and_counters(engine):
+def check_answers_and_counters(engine, turns=5):
+    """TensorRT-LLM's first token comes from the prompt's pass, which takes no turn of a wide request."""
     answers, counts = engine.call(generate_and_count, [*MIXED, Request([1, 2], 9)])
     oracle.assert_matches("llama", MIXED, answers[:-1])
-    # The first token comes from the prompt's pass.
-    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
+    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (turns, turns, 1)
     assert counts["waits"] > 0
 
 
@@ -47,7 +47,7 @@ def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
 
 
 def test_counters_of_the_embedded_host(engines):
-    check_answers_and_counters(engines.get("embedded"))
+    check_answers_and_counters(engines.get("embedded"), turns=6)
 
 
 @pytest.mark.covers("worker_startup")
@@ -184,11 +184,25 @@ def test_other_features_are_refused_by_name(trtllm_host, engines, feature):
 
         arguments = {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")}
         if feature == "speculative decoding":
-            arguments = {"speculative_config": NGramDecodingConfig(max_draft_len=2)}
+            arguments = {
+                "speculative_config": NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)
+            }
         type(llm)(llm.args.model, disable_overlap_scheduler=True, **DEFAULTS, **arguments)
 
     with pytest.raises(EngineError, match=f"can't be served with {feature}.*max_beam_width=1"):
         engines.get(trtllm_host).call(start)
+
+
+def test_context_parallelism_is_refused_by_name(trtllm_host, engines):
+    def choose_sampler(llm):
+        from tensorrt_llm import Mapping
+
+        from tensorrt_llm_ext.trtllm.sampler_choice import takes_over
+
+        takes_over(llm._executor.engine.model_engine, llm.args, Mapping(world_size=2, cp_size=2))
+
+    with pytest.raises(EngineError, match="can't be served with context parallelism"):
+        engines.get(trtllm_host).call(choose_sampler)
 
 
 @pp2
@@ -197,7 +211,9 @@ def test_without_the_sampler_beams_go_wrong_on_the_ring(trtllm_host, engines, ra
         request = Request(models.prompt(0), 4, max_tokens=12, ignore_eos=True)
         arguments = {"disable": ["beam_sampler"], "sampler_type": "TorchSampler", "max_beam_width": 4}
         engine = engines.get(trtllm_host, **arguments, **layout, **QUICK)
-        (answer,) = engine.generate([request], deadline=90)
+        (answer,) = engine.generate([request])
+        if layout:
+            engine.discard()  # its ranks may be apart, and would never shut down
         return answer.error is None and sorted(answer.tokens) == sorted(
             oracle.expected_tokens("llama", request)
         )

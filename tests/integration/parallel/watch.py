@@ -50,7 +50,7 @@ def _idle_executor():
 
     (executor,) = (item for item in gc.get_objects() if type(item) is PyExecutor and not item.is_shutdown)
     limit = time.monotonic() + 30
-    while executor.active_requests or any(executor.micro_batches):
+    while executor.active_requests:
         assert time.monotonic() < limit, f"{len(executor.active_requests)} requests never ended"
         time.sleep(0.05)
     time.sleep(0.1)  # a request leaves the list just before it frees its blocks
@@ -65,8 +65,12 @@ def _start():
     def update_requests(state, *args):
         state.sampler_event.synchronize()
         message = pickle.dumps(state.host)
-        type(sampler).update_requests(sampler, state, *args)
         batch = state.scheduled_requests
+        # The pipeline keeps the last pass of an aborted request until other work arrives.
+        stale = all(request.is_finished for request in batch.generation_requests + batch.context_requests)
+        type(sampler).update_requests(sampler, state, *args)
+        if stale:
+            return
         width = batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else None
         requests = {request.py_request_id: _describe(request, sampler) for request in batch.all_requests()}
         generating = {other.py_request_id for other in executor.active_requests if other.py_decoding_iter}
