@@ -31,7 +31,7 @@ class Compiler:
         try:
             import llguidance
         except ImportError:
-            raise RuleError("grammars need llguidance: pip install 'tensorrt_llm_ext[grammars]'") from None
+            raise RuleError("grammars need llguidance: pip install llguidance") from None
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise RuleError(f"grammars need a fast Hugging Face tokenizer, not {type(tokenizer).__name__}")
         self.tokenizer = llguidance.LLTokenizer(

@@ -36,8 +36,7 @@ class Context:
     ending_ids: tuple[int, ...]
     device: torch.device
     _vocabulary: Vocabulary | None = None
-    #: The first two sizes of the logits that a plain callable gets, which depend on upstream's version.
-    _callable_view: tuple[int, int] = (1, -1)
+    #: Whether a plain callable gets logits [width, 1, vocab] rather than [1, width, vocab].
     _beams_first: bool = False
 
     @property

@@ -153,6 +153,10 @@ def test_upstreams_decoder_masks_the_right_row_beside_context_logits(engines, tr
     assert_constrained(constrained, re.compile("[0-9]{3}").fullmatch)
     assert "no legal token" in cornered.error
 
+    unpatched = engines.get(trtllm_host, guided_decoding_backend="llguidance", disable=("guided_decoding",))
+    asking, _ = unpatched.call(samples.generate_in_one_pass, requests[:2])
+    assert asking.context_logits[1].isinf().any()
+
 
 def test_without_the_patch_upstream_refuses_beams_and_ignores_a_guide(engines, trtllm_host):
     requests = at_each_width(guided_decoding={"regex": "[0-9]{3}"})
