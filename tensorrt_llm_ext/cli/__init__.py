@@ -2,7 +2,7 @@
 
 A command imports torch and the like only inside `run`, so that `--help` is quick and needs no extra.
 `run` returns the exit status, and reports the user's mistakes as `ValueError` or `OSError`.
-A module that sets `TAKES_REST = True` finds the arguments that it didn't declare in `args.rest`.
+A module that sets `TAKES_REST = True` finds its undeclared arguments, `--help` too, in `args.rest`.
 """
 
 from __future__ import annotations
@@ -16,14 +16,9 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
-from .. import __version__
+from .. import __version__, extras
 
 _PROGRAM = "tensorrt_llm_ext"
-_EXTRA_OF_MODULE = {
-    **dict.fromkeys(("numpy", "psutil", "safetensors", "torch", "tqdm", "transformers"), "embedded"),
-    "llguidance": "grammars",
-    "tensorrt_llm": "tensorrt_llm",
-}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -43,8 +38,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except ImportError as error:
-        extra = _EXTRA_OF_MODULE.get((error.name or "").partition(".")[0])
-        return _fail(f"{error}. Install it with: pip install '{_PROGRAM}[{extra}]'" if extra else str(error))
+        return _fail(extras.explain(error))
     except (ValueError, OSError) as error:
         return _fail(str(error))
 
@@ -69,6 +63,7 @@ def _parse(argv: Sequence[str], commands: dict[str, ModuleType]) -> tuple[Module
             description=description,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
+            add_help=not getattr(module, "TAKES_REST", False),
         )
         module.add_arguments(subparser)
     args, rest = parser.parse_known_args(argv)

@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("prompts", nargs="*", metavar="TEXT", help="each is a prompt of its own; - reads standard input")
     add("--model", required=True, metavar="NAME_OR_DIR", help="a Hugging Face model")
-    add("--beams", type=_positive, default=1, metavar="N", help="beam width (default: 1, greedy)")
-    add("--max-tokens", type=_positive, default=32, metavar="N", help="most new tokens (default: 32)")
+    add("--beams", type=positive, default=1, metavar="N", help="beam width (default: 1, greedy)")
+    add("--max-tokens", type=positive, default=32, metavar="N", help="most new tokens (default: 32)")
     add("--stop", action="append", metavar="TEXT", help="end a beam at this text; may be repeated")
     add("--length-penalty", type=float, metavar="X", help="rank beams by score / length**X (default: 0)")
     add("--chat", action="store_true", help="send the text as a user's message, in the chat template")
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     add("--dtype", default="auto", choices=("auto", "float32", "bfloat16", "float16"))
-    add("--max-seq-len", type=_positive, metavar="N", help="most tokens in all (default: the model's)")
+    add("--max-seq-len", type=positive, metavar="N", help="most tokens in all (default: the model's)")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -89,7 +89,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, got '{text}'")
     return int(text)

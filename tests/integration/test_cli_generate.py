@@ -115,7 +115,7 @@ def test_a_missing_extra_gets_one_line_and_help_needs_none():
     assert "generate" in python("-c", script, "--help").stdout
     done = python("-c", script, "generate", "--model", "m", "a")
     assert done.returncode == 1 and len(done.stderr.splitlines()) == 1
-    assert "pip install 'tensorrt_llm_ext[embedded]'" in done.stderr
+    assert "pip install -e '/" in done.stderr and "[embedded]'" in done.stderr
 
 
 def test_a_command_can_take_the_rest_of_the_arguments(monkeypatch):

@@ -1,0 +1,100 @@
+"""Runs the cases in turn. One that leaves the engine in doubt has a new engine follow it."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ..overlay import State
+from . import in_engine
+from .cases import CASES, SMALL_CACHE, Case
+from .engine import EngineError, EngineProcess, Setup
+from .judge import Agreement, Failed, Skipped
+from .reference import Reference
+from .trial import Trial
+
+
+@dataclass
+class Result:
+    patch: str
+    outcome: Literal["passed", "FAILED", "skipped"]
+    detail: str
+    #: One for each answer that was held to `transformers`.
+    agreements: list[Agreement] = field(default_factory=list)
+    seconds: float = 0.0
+    #: After a failure, the end of the engine's output.
+    log: str = ""
+
+
+class Session:
+    def __init__(self, setup: Setup, reference: Reference) -> None:
+        self.setup, self.reference = setup, reference
+        self._process = EngineProcess()
+        self._engine: dict[str, Any] | None = None
+        self._failed_starts: dict[str, str] = {}
+        try:
+            self.states, self.host = self._process.call(setup.start_deadline, in_engine.describe)
+        except EngineError as error:
+            raise OSError(f"tensorrt_llm can't be loaded: {error}") from None
+        except BaseException:
+            self.close()
+            raise
+
+    def results(self) -> Iterator[Result]:
+        for name, case in CASES.items():
+            began = time.monotonic()
+            result = self._without_running(name, case) or self._run(name, case)
+            result.seconds = round(time.monotonic() - began, 1)
+            yield result
+        if self._process.alive:
+            with contextlib.suppress(EngineError):  # a kill would leave MPI's files behind
+                self._process.call(self.setup.deadline, in_engine.start, self.setup.model, None)
+
+    def close(self) -> None:
+        self._process.close()
+
+    def _without_running(self, name: str, case: Case) -> Result | None:
+        finding = self.states[name]
+        if finding.state not in (State.APPLIED, State.ALREADY_UPSTREAM):
+            detail = f"{finding.state.value}: {finding.reason}"
+            return Result(name, "FAILED" if finding.state is State.UNSUPPORTED else "skipped", detail)
+        for other in case.needs:
+            if not (state := self.states[other].state).fault_is_gone:
+                return Result(name, "skipped", f"its case needs {other}, which is {state.value}")
+        if case.parallel and getattr(self.setup, case.parallel) == 1:
+            return Result(name, "skipped", f"needs --{case.parallel} 2 or more")
+        if reason := self._failed_starts.get(repr(case.engine)):
+            return Result(name, "FAILED", reason)
+        return None
+
+    def _run(self, name: str, case: Case) -> Result:
+        try:
+            self._start(case.engine)
+        except EngineError as error:
+            reason = self._failed_starts[repr(case.engine)] = f"the engine did not start: {error}"
+            return Result(name, "FAILED", reason, log=error.log)
+        trial = Trial(self.setup, self.reference, self._process)
+        try:
+            return Result(name, "passed", case.run(trial), trial.agreements)
+        except Skipped as reason:
+            return Result(name, "skipped", str(reason))
+        except Failed as fault:
+            return Result(name, "FAILED", str(fault), log=self._process.log())
+        except EngineError as error:
+            return Result(name, "FAILED", str(error), log=error.log)
+
+    def _start(self, engine: dict[str, Any] | None) -> None:
+        if not self._process.alive:
+            self._process.close()
+            self._process, self._engine = EngineProcess(), None
+        if engine is self._engine:
+            return
+        setup = self.setup
+        cache = SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * SMALL_CACHE
+        ranks = {"tensor_parallel_size": setup.tp, "pipeline_parallel_size": setup.pp}
+        arguments = engine and {**engine, **ranks, "kv_cache_config": {"max_tokens": cache}}
+        self._process.call(setup.start_deadline, in_engine.start, setup.model, arguments)
+        self._engine = engine

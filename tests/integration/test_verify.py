@@ -1,0 +1,68 @@
+"""`python -m tensorrt_llm_ext verify`, run whole: once on sound patches, and once on broken ones."""
+
+import copy
+import json
+import shutil
+import sys
+
+import psutil
+import torch
+
+from tensorrt_llm_ext import __version__
+from tensorrt_llm_ext.overlay.plan import all_patches
+from tests.harness import hosts, models
+from tests.harness.processes import DEADLINE, run
+
+#: Each leaves its patch applied, and wrong.
+BREAKAGES = {
+    "penalties": ("trtllm.processing_requests.with_penalties(request)", "request"),
+    "queued_aborts": ("trtllm.queued_aborts.activate_aborted(executor)", "__import__('os').abort()"),
+}
+
+
+def verify(host, folder, model, *arguments, **launch):
+    """Runs in `folder`, so that a copy of the package there takes the real one's place."""
+    command = ["env", "-C", str(folder), sys.executable, "-m", "tensorrt_llm_ext", "verify", "--model", model]
+    code, table = run(host, [*command, "--json", "report.json", *arguments], deadline=2 * DEADLINE, **launch)
+    print(table)
+    report = json.loads((folder / "report.json").read_text())
+    rows = {line.split()[0]: line.split()[1].lower() for line in table.splitlines() if len(line.split()) > 1}
+    assert all(rows[case["patch"]] == case["outcome"] for case in report["cases"])
+    return code, report, {case["patch"]: case for case in report["cases"]}
+
+
+def named(cases, outcome):
+    return {name for name, case in cases.items() if case["outcome"] == outcome}
+
+
+def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
+    code, report, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--tp", "2", spawns=True)
+    assert (code, report["succeeded"]) == (0, True)
+    assert named(cases, "passed") == {patch.name for patch in all_patches()} - {"single_step_greedy"}
+    assert named(cases, "skipped") == {"single_step_greedy"}
+    assert all(agreement["identical"] for case in cases.values() for agreement in case["agreements"])
+    assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
+    assert report["patches"]["mixed_widths"]["state"] == "applied"
+    assert not [p.info for p in psutil.process_iter(["cwd", "cmdline"]) if p.info["cwd"] == str(tmp_path)]
+
+
+def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path):
+    copy.deepcopy(models.model("llama")).to(torch.bfloat16).save_pretrained(tmp_path / "model")
+    models.tokenizer("llama").save_pretrained(tmp_path / "model")
+    package = shutil.copytree(hosts.ROOT / "tensorrt_llm_ext", tmp_path / "tensorrt_llm_ext")
+    for name, (sound, broken) in BREAKAGES.items():
+        file = package / "patches" / f"{name}.py"
+        assert sound in file.read_text()
+        file.write_text(file.read_text().replace(sound, broken))
+    env = {"TLLM_WORKER_USE_SINGLE_PROCESS": "1", "TLLM_EXT_DISABLE": "postprocess_workers"}
+
+    code, report, cases = verify(trtllm_host, tmp_path, "model", env=env)
+    assert (code, report["succeeded"], report["setup"]["dtype"]) == (1, False, "bfloat16")
+    assert named(cases, "failed") == set(BREAKAGES)
+    assert "transformers" in cases["penalties"]["detail"]
+    assert "process ended" in cases["queued_aborts"]["detail"]
+    assert "handle_canceled_requests" in cases["queued_aborts"]["log"]
+    assert cases["openai_server"]["outcome"] == "passed"  # on a new engine, after the crash
+    assert "TLLM_EXT_DISABLE" in cases["postprocess_workers"]["detail"]
+    assert "--tp 2" in cases["allreduce_guard"]["detail"]
+    assert {"postprocess_workers", "allreduce_guard", "worker_startup"} <= named(cases, "skipped")
