@@ -1,6 +1,6 @@
 """Times one whole beam step on a GPU, beside upstream's `beam_search_sampling_batch`.
 
-    python scripts/bench_beam_step.py [--generated 16] [--dtype float32] [--plot docs/beam-step.svg]
+    python scripts/bench_beam_step.py [--generated 16] [--plot docs/beam-step.svg]
 
 Ours is `BeamSearcher.step`, with its Python and its news on the host. Each figure is the median wall time
 from an idle GPU to an idle GPU, over inputs that rotate through several times the L2 cache.
@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+import tensorrt_llm_ext
 from tensorrt_llm_ext.beams.options import SearchOptions
 from tensorrt_llm_ext.beams.search import Search
 from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
@@ -30,20 +31,19 @@ def use_upstream():
     from tests import standin
     from tests.harness import hosts
 
+    tensorrt_llm_ext.uninstall()  # the peer is upstream as it ships
     if hosts.why_absent("wheel"):
         standin.activate()
 
 
-def rotating_logits(rows, vocab, dtype=torch.float32, skew=0.0):
-    """Endless inputs [rows, vocab]. With `skew` the best tokens crowd at low ids, as a real model's do."""
-    count = max(
-        3, -(-4 * torch.cuda.get_device_properties(0).L2_cache_size // (rows * vocab * dtype.itemsize))
-    )
+def rotating_logits(rows, vocab, skew=0.0):
+    """Endless float32 [rows, vocab]. With `skew` the best tokens crowd at low ids, as a real model's do."""
+    count = max(3, -(-4 * torch.cuda.get_device_properties(0).L2_cache_size // (rows * vocab * 4)))
     generator = torch.Generator("cuda").manual_seed(0)
     logits = torch.randn(count, rows, vocab, device="cuda", generator=generator).mul_(3)
     logits -= skew * torch.arange(1, vocab + 1, device="cuda").log()
     logits[:, :, END_ID] = -100  # so that no search ends
-    return itertools.cycle(logits.to(dtype).unbind())
+    return itertools.cycle(logits.unbind())
 
 
 def wall_us(call, after=lambda result: None):
@@ -139,28 +139,23 @@ def plot(rows, path):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--generated", type=int, default=16, help="tokens before the first timed step")
-    parser.add_argument("--dtype", choices=["float32", "float16", "bfloat16"], default="float32")
     parser.add_argument("--plot", help="writes an SVG; needs matplotlib")
     args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU.")
     use_upstream()
-    dtype, bandwidth = getattr(torch, args.dtype), read_bandwidth()
-    print(
-        f"{torch.cuda.get_device_name()}, {bandwidth / 1e6:.2f} TB/s, {args.dtype}, {args.generated} tokens"
-    )
+    bandwidth = read_bandwidth()
+    print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e6:.2f} TB/s, {args.generated} tokens")
     print("| shape | upstream, µs | ours | speed-up | floor | ours / floor | skewed logits | changed batch |")
     rows = {}
     with torch.inference_mode():
         for batch, width, vocab in SHAPES:
-            inputs = rotating_logits(batch * width, vocab, dtype)
+            inputs = rotating_logits(batch * width, vocab)
             upstream = time_upstream(batch, width, inputs, args.generated)
             ours = time_ours(batch, width, inputs, args.generated)
             changing = time_ours(batch, width, inputs, args.generated, changing=True)
-            skewed = time_ours(
-                batch, width, rotating_logits(batch * width, vocab, dtype, 2.0), args.generated
-            )
-            floor = batch * width * vocab * dtype.itemsize / bandwidth
+            skewed = time_ours(batch, width, rotating_logits(batch * width, vocab, skew=2.0), args.generated)
+            floor = batch * width * vocab * 4 / bandwidth
             name = f"{batch} × {width} × {vocab:,}"
             rows[name] = {"upstream": upstream, "ours": ours, "floor": floor}
             print(

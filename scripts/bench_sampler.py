@@ -22,11 +22,16 @@ PLAIN_SHAPES = [(1, 32_000), (64, 128_256)]
 DEVICE = "cuda"
 
 
-def torch_sampler(slots, width):
+def torch_sampler(slots, width, **settings):
     from tensorrt_llm._torch.pyexecutor.sampler import TorchSampler
 
     sizes = {"max_seq_len": MAX_SEQ_LEN, "max_num_sequences": slots, "max_beam_width": width}
-    return TorchSampler(TorchSampler.Args(max_draft_len=0, max_total_draft_tokens=0, **sizes))
+    return TorchSampler(TorchSampler.Args(max_draft_len=0, max_total_draft_tokens=0, **sizes, **settings))
+
+
+def without_flashinfer(slots, width):
+    """TorchSampler's faster way with beams: by default it samples each beam request on its own."""
+    return torch_sampler(slots, width, disable_flashinfer_sampling=True)
 
 
 def our_sampler(slots, width):
@@ -117,24 +122,26 @@ def medians(runs, repeats):
 
 
 def beams():
-    print("| shape | tokens | TorchSampler, µs | ours | speed-up | its copies, syncs | ours |")
+    print(
+        "| shape | tokens | TorchSampler, µs | without FlashInfer | ours | speed-up | copies, syncs of each |"
+    )
     for batch, width, vocab in SHAPES:
         inputs = rotating_logits(batch * width, vocab)
-        runs = [Run(make(batch, width), batch, width, inputs) for make in (torch_sampler, our_sampler)]
+        makers = (torch_sampler, without_flashinfer, our_sampler)
+        runs = [Run(make(batch, width), batch, width, inputs) for make in makers]
         for length in LENGTHS:
             for run in runs:
                 run.grow_to(length)
-            upstream, ours = (medians([run], 20)[0] for run in runs)
+            default, faster, ours = (medians([run], 20)[0] for run in runs)
             print(
-                f"| {batch} × {width} × {vocab:,} | {length:,} | {upstream:,.0f} | {ours:,.0f} "
-                f"| {upstream / ours:.1f}× | {' | '.join(run.copies_and_syncs() for run in runs)} |"
+                f"| {batch} × {width} × {vocab:,} | {length:,} | {default:,.0f} | {faster:,.0f} |",
+                f"{ours:,.0f} | {min(default, faster) / ours:.1f}× |",
+                *(f"{run.copies_and_syncs()} |" for run in runs),
             )
 
 
 def plain():
-    print(
-        "| width 1 only | TorchSampler, µs | a second one | ours, max_beam_width=1 | ours, max_beam_width=8 |"
-    )
+    print("| width 1 | TorchSampler, µs | another | ours, max_beam_width=1 | ours, max_beam_width=8 |")
     for batch, vocab in PLAIN_SHAPES:
         inputs = rotating_logits(batch, vocab)
         makers = [(torch_sampler, 1), (torch_sampler, 1), (our_sampler, 1), (our_sampler, 8)]

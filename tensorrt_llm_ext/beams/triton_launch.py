@@ -26,11 +26,12 @@ POINTER_TYPES = {
 class Kernel:
     """Its arguments are int32 values, and tensors whose dtypes never change. The constants come last."""
 
-    def __init__(self, function: Any, num_warps: int, **constants: int) -> None:
+    def __init__(self, function: Any, num_warps: int, starts_early: bool = False, **constants: int) -> None:
+        """`starts_early`: it may start while the kernel before it runs, and must wait for that itself."""
         self._function = function
         self._constants = constants
         # Fused multiply-adds would round a tile's maximum and the same logit differently.
-        self._options = {"num_warps": num_warps, "enable_fp_fusion": False}
+        self._options = {"num_warps": num_warps, "enable_fp_fusion": False, "launch_pdl": starts_early}
         self._compiled: Any = None
 
     def compile(self, arguments: Sequence[Any], target: Any = None) -> Any:

@@ -26,8 +26,12 @@ def record_parts(record, chunks):
 
 
 @triton.jit
-def scan_logits(logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size):
-    """Grid: (chunks, width, batch)."""
+def scan_logits(
+    logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size, EARLY: tl.constexpr
+):
+    """Grid: (chunks, width, batch). With `EARLY` the next kernel may start before this one has ended."""
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
     chunk, beam, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     chunks, width, batch = tl.num_programs(0), tl.num_programs(1), tl.num_programs(2)
     slot, first_row = tl.load(layout + request), tl.load(layout + batch + request)

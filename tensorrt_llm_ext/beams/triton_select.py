@@ -51,7 +51,8 @@ _FAN_BITS = tl.constexpr(FAN.value.bit_length() - 1)
 def select_beams(
     logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size,
     width, integers, tokens, pool, ending_ids, ending_capacity, has_masks, masks, mask_of_beam,
-    keys, keys_per_request, sources, blocks, THREADS: tl.constexpr, DEPTH: tl.constexpr,
+    keys, keys_per_request, sources, blocks,
+    THREADS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
     """Grid: (batch,). Writes the news to `blocks`, and updates all of the state but the table."""
     request, batch = tl.program_id(0), tl.num_programs(0)
@@ -75,9 +76,13 @@ def select_beams(
     best = keys + request.to(tl.int64) * keys_per_request  # the ranked keys, and after them the work list
     keys = best + tl.maximum(count, width)
     chunks = tl.cdiv(vocab, CHUNK)
+    divisor = _power(length, penalty)
+    normalize = tl.load(integers + _NORMALIZE) != 0
+    if EARLY:
+        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_wait()  # for the scan; nothing above reads what it writes
 
     # 1. Find what turns each beam's logits into scores.
-    normalize = tl.load(integers + _NORMALIZE) != 0
     not_a_number = _write_terms(records, record_size, chunks, scores, width, normalize, THREADS // 8)
 
     # 2. Keep the best candidates.
@@ -88,7 +93,6 @@ def select_beams(
 
     # 3. The best that don't end go on; those that end count only if they rank among the live width.
     token_bits = _group_bits(chunks) + 3 * _FAN_BITS
-    divisor = _power(length, penalty)
     alive, ended, best_live = 0, 0, tl.full((), NEG_INF, tl.float32)
     for start in range(0, tl.maximum(found, width), _LANES):
         ranks = start + tl.arange(0, _LANES)

@@ -31,10 +31,16 @@ MOST_TOKENS = 2**20
 @functools.cache
 def _kernels(dtype: torch.dtype, device: torch.device, beams: int, positions: int) -> tuple[Kernel, ...]:
     """Compiled for the dtype, and loaded on the device, of their first launch."""
+    # Larger blocks take about 20 µs off a step of width 128, and add 7 µs to one of width 8.
+    warps, depth = (16, 8) if beams > 32 else (8, 4)
+    # Programmatic dependent launch, from Hopper on, closes the gaps between the kernels.
+    early = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
     return (
-        Kernel(scan_logits, num_warps=4),
-        Kernel(select_beams, num_warps=8, THREADS=256, DEPTH=4),
-        Kernel(advance_table, num_warps=4, BEAMS=beams, POSITIONS=positions),
+        Kernel(scan_logits, num_warps=4, EARLY=early),
+        Kernel(
+            select_beams, num_warps=warps, starts_early=early, THREADS=32 * warps, DEPTH=depth, EARLY=early
+        ),
+        Kernel(advance_table, num_warps=4, starts_early=early, BEAMS=beams, POSITIONS=positions, EARLY=early),
     )
 
 

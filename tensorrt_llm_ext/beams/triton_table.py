@@ -13,11 +13,14 @@ _PROMPT_LEN = tl.constexpr(state.PROMPT_LEN)
 
 @triton.jit
 def advance_table(
-    layout, integers, sources, width, table, max_width, max_len, BEAMS: tl.constexpr, POSITIONS: tl.constexpr
-):
+    layout, integers, sources, width, table, max_width, max_len,
+    BEAMS: tl.constexpr, POSITIONS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
     """Grid: (blocks of generated positions, batch). A program holds all beams, so it can work in place."""
     request = tl.program_id(1)
     slot = tl.load(layout + request)
+    if EARLY:
+        tl.extra.cuda.gdc_wait()  # for the selection
     newest = tl.load(integers + slot * _INTEGERS + _STEP) - 1
     offsets = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)[None, :]
     positions = tl.load(integers + slot * _INTEGERS + _PROMPT_LEN) + offsets

@@ -27,7 +27,8 @@ from tensorrt_llm_ext.beams.torch_step import torch_step
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-MAX_WIDTH = 300
+#: The kernels are compiled differently for these two.
+NARROW_ENGINE, MAX_WIDTH = 32, 300
 SCORES = [news.SCORE, news.END_SCORE]
 
 
@@ -108,6 +109,7 @@ CASES = {
     ),
     "padded_rows": Case(3, 8200, view=lambda logits: torch.nn.functional.pad(logits, (1, 6))[:, 1:-6]),
     "transposed": Case(3, 4300, view=lambda logits: logits.T.contiguous().T),
+    "width_32": Case(32, 151808, [EXACT, {"end_id": 0, **EXACT}], low_tokens_first),
     "width_100": Case(100, 32000, [EXACT, {"end_id": 0, **EXACT}], low_tokens_first),
     "width_128": Case(128, 151808, [EXACT]),
     "width_300": Case(300, 1000, [{"end_id": 7, "diversity_rate": 0.01, **EXACT}], coarse),
@@ -115,12 +117,14 @@ CASES = {
 }
 
 
-def compare_steps(triton_step, case, dtype, device):
+def compare_steps(case, dtype, max_width, device):
     """Runs both steps side by side. Request `i` starts at step `i % 2`, so first steps meet later ones."""
-    generator = torch.Generator().manual_seed(0)
+    from tensorrt_llm_ext.beams.triton_step import TritonStep
+
+    triton_step, generator = TritonStep(max_width, dtype, device), torch.Generator().manual_seed(0)
     width, count = case.width, len(case.requests)
     options = [SearchOptions(width, width, **fields) for fields in case.requests]
-    ours, reference = (BeamState(count + 1, MAX_WIDTH, case.steps + count, device) for _ in range(2))
+    ours, reference = (BeamState(count + 1, max_width, case.steps + count, device) for _ in range(2))
     for state in (ours, reference):
         state.reset([(count - i, options[i], 1 + i, case.steps - 1) for i in range(count)])
     for step in range(case.steps):
@@ -156,23 +160,18 @@ def compare_steps(triton_step, case, dtype, device):
         ours.pool.copy_(reference.pool)
 
 
-@pytest.fixture(scope="module", params=DTYPES, ids=str)
-def compiled(request):
-    from tensorrt_llm_ext.beams.triton_step import TritonStep
-
-    return TritonStep(MAX_WIDTH, request.param, torch.device("cuda")), request.param
-
-
 @needs_cuda
-@pytest.mark.parametrize("name", CASES)
-def test_equals_the_torch_step(compiled, name):
-    compare_steps(compiled[0], CASES[name], compiled[1], torch.device("cuda"))
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "max_width"),
+    [(name, limit) for limit in (NARROW_ENGINE, MAX_WIDTH) for name in CASES if CASES[name].width <= limit],
+)
+def test_equals_the_torch_step(name, max_width, dtype):
+    compare_steps(CASES[name], dtype, max_width, torch.device("cuda"))
 
 
 def interpret(names):
     from triton.runtime import interpreter
-
-    from tensorrt_llm_ext.beams.triton_step import TritonStep
 
     # The interpreter takes a loop's bounds from arrays of one element, which NumPy 2.4 no longer converts.
     patch_tensor = interpreter._patch_lang_tensor
@@ -186,7 +185,7 @@ def interpret(names):
     with np.errstate(all="ignore"):
         for name in names:
             print(name, flush=True)
-            compare_steps(TritonStep(MAX_WIDTH, torch.float32, device), CASES[name], torch.float32, device)
+            compare_steps(CASES[name], torch.float32, max(NARROW_ENGINE, CASES[name].width), device)
 
 
 def test_equals_the_torch_step_in_the_interpreter():
@@ -251,6 +250,22 @@ def test_serving_neither_compiles_nor_waits_nor_overwrites_unread_news(monkeypat
         torch.cuda.set_sync_debug_mode("default")
     torch.cuda.synchronize()
     assert [pickle.loads(pickle.dumps(step)).tokens() for step in unread] == expected
+
+
+@needs_cuda
+def test_the_embedded_host_equals_transformers_through_the_kernels(monkeypatch):
+    from tensorrt_llm_ext.beams import searcher as searcher_module
+    from tensorrt_llm_ext.embedded import LLM
+    from tests.harness import models, oracle
+    from tests.harness.requests import Request, generate
+
+    monkeypatch.delattr(searcher_module, "torch_step")
+    requests = [
+        Request(models.prompt(width), width, max_tokens=40, length_penalty=1.0, early_stopping=width % 3)
+        for width in range(2, 9)
+    ]
+    llm = LLM(models.path("llama"), max_beam_width=8, dtype="float32", device="cuda")
+    oracle.assert_matches("llama", requests, generate(llm, requests))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
