@@ -13,7 +13,7 @@ PATCH = Patch(
     fault="An engine refuses every request whose beam width is not max_beam_width, plain ones included.",
     report="TensorRT-LLM issue 7368",
     remove_when="the executor schedules, and the engine runs, passes of any width up to max_beam_width",
-    requires=("beam_sampler",),
+    requires=("beam_sampler", "pinned_inputs"),
     relies_on=(
         Seam(
             "_torch.pyexecutor.scheduler:SimpleScheduler.schedule_request",

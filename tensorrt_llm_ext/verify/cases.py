@@ -86,6 +86,13 @@ def skipped_steps(trial: Trial) -> str:
 
 
 @_case()
+def pinned_inputs(trial: Trial) -> str:
+    # The race itself needs another process to hold the GPU up, which a check on a live machine must not do.
+    trial.serve([Request(trial.prompt(seed, 4 + 9 * seed), max_tokens=2 + seed) for seed in range(2 * BATCH)])
+    return "rows change hands between passes"
+
+
+@_case()
 def logits_processors(trial: Trial) -> str:
     requests = [Request(trial.prompt(width), width, processor=OddThenEven()) for width in (4, 1)]
     trial.serve(requests, beside=Request(trial.prompt(2), 2, processor=Faulty()), fails_with=Faulty.MESSAGE)
