@@ -8,6 +8,20 @@ CREATE = "_torch.pyexecutor.py_executor_creator:create_py_executor"
 
 EDITS = [
     InPlace(
+        "prepare_sampling_params",
+        "38a72ffb82e1",
+        [
+            Returning(
+                "llmapi.llm:BaseLLM._prepare_sampling_params",
+                "sampling_params",
+                """
+                sampling_params = serving.beam_results.readable_params(
+                    sampling_params, self)
+                """,
+            ),
+        ],
+    ),
+    InPlace(
         "create_py_executor",
         "0989578e6bc1",
         [
@@ -23,14 +37,14 @@ EDITS = [
     ),
     InPlace(
         "enqueue_request",
-        "2305621954d2",
+        "86e3f938d08c",
         [
             Prepend(
                 ENQUEUE,
                 """
-                if sampler := serving.sampler.sampler_of(self.engine):
+                if serving.sampler.sampler_of(self.engine):
                     request = serving.beam_requests.with_search_options(
-                        request, sampler.max_beam_width)
+                        request, self.engine)
                 """,
             ),
         ],

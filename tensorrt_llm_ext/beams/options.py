@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import enum
 import math
+import numbers
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 from ..telemetry import warn_once
 
 #: Sampling fields that beam search ignores, with the values that count as unset.
-_IGNORED_WITH_BEAMS = {
+IGNORED_WITH_BEAMS = {
     "top_k": (0,),
     "top_p": (1,),
     "min_p": (0,),
@@ -67,12 +69,12 @@ def beam_width(params: Any) -> int:
     """The rows that a request with these `SamplingParams` takes in a forward pass."""
     if not params.use_beam_search:
         return 1
-    return max(params.best_of or params.n, *(params.beam_width_array or [1]))
+    return operator.index(max(params.best_of or params.n, *(params.beam_width_array or [1])))
 
 
 def search_options(params: Any) -> SearchOptions:
     """Reads `SamplingParams` whose `beam_width` is above 1. Raises `ValueError` for a bad value."""
-    for name, neutral in _IGNORED_WITH_BEAMS.items():
+    for name, neutral in IGNORED_WITH_BEAMS.items():
         if getattr(params, name, None) not in (None, *neutral):
             warn_once(f"{name} has no effect with beam search")
     _check(params)
@@ -102,6 +104,20 @@ def check_width(width: int, max_beam_width: int) -> None:
         )
 
 
+def check_logprob_counts(params: Any, vocab_size: int) -> None:
+    """For requests of any width. At width 1 TensorRT-LLM serves a negative `logprobs`, as 0."""
+    for name, lowest in (("logprobs", -math.inf), ("prompt_logprobs", 0)):
+        value = getattr(params, name)
+        if value and not (isinstance(value, numbers.Integral) and lowest <= int(value) <= vocab_size):
+            raise ValueError(
+                f"{name} must be an integer from 0 to the vocabulary's size {vocab_size}, got {value!r}"
+            )
+
+
+def _fits_int32(value: Any, lowest: int) -> bool:
+    return isinstance(value, numbers.Integral) and lowest <= int(value) < 2**31
+
+
 def _check(params: Any) -> None:
     for name in ("length_penalty", "beam_search_diversity_rate", "temperature"):
         value = getattr(params, name)
@@ -109,11 +125,13 @@ def _check(params: Any) -> None:
             raise ValueError(f"{name} must be a finite number, got {value}")
     for name, lowest in (("n", 1), ("early_stopping", 0), ("logprobs", 0)):
         value = getattr(params, name)
-        if value is not None and not (isinstance(value, int) and value >= lowest):
+        if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= lowest):
             raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
     for name, lowest in (("beam_width_array", 1), ("stop_token_ids", 0)):
         for value in getattr(params, name) or ():
-            if not (isinstance(value, int) and lowest <= value < 2**31):
+            if not _fits_int32(value, lowest):
                 raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {value!r}")
+    if params.end_id is not None and not _fits_int32(params.end_id, -(2**31)):
+        raise ValueError(f"end_id must be an integer below 2**31, got {params.end_id!r}")
     if params.stop == "" or (isinstance(params.stop, list) and "" in params.stop):
         raise ValueError("stop must not hold an empty string: every text contains it")

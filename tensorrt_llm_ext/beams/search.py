@@ -64,6 +64,8 @@ class Search:
             self.done = True
             if progress & _NOT_A_NUMBER:
                 self.failure = f"the logits hold NaN or +inf at generated token {len(self.trellis.steps)}"
+            elif not self.trellis.pool and self.trellis.live():
+                self.failure = f"length_penalty {self.options.length_penalty} takes the scores beyond float32"
             elif not self.trellis.pool:
                 self.failure = f"no legal token is left at generated token {len(self.trellis.steps)}"
         elif self.stop_strings:

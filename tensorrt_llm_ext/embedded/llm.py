@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..beams.options import beam_width
+from ..beams.options import beam_width, check_logprob_counts
 from ..processors.plan import make_plan
 from ..prompts import checks
 from ..prompts.forms import is_embedding_prompt
@@ -161,6 +161,7 @@ class LLM:
 
     def _jobs(self, inputs: Any, params: SamplingParams) -> list[Job]:
         prompt, rows = self._resolve(inputs, params)
+        check_logprob_counts(params, self._input.vocab_size)
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this LLM has none; use stop_token_ids")
         max_new_tokens = self._limits.max_new_tokens(len(prompt), params)

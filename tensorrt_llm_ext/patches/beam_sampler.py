@@ -83,12 +83,17 @@ def create_py_executor(
     return executor
 
 
+@PATCH.wraps("llmapi.llm:BaseLLM._prepare_sampling_params", ("sampling_params",), ("_setup",))
+def prepare_sampling_params(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    return trtllm.beam_results.readable_params(original(llm, *args, **kwargs), llm)
+
+
 @PATCH.wraps("executor.base_worker:BaseWorker._enqueue_request", ("request",), ("py_logits_post_processors",))
 def enqueue_request(
     original: Callable[..., Any], worker: Any, request: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if sampler := trtllm.sampler.sampler_of(worker.engine):
-        request = trtllm.beam_requests.with_search_options(request, sampler.max_beam_width)
+    if trtllm.sampler.sampler_of(worker.engine):
+        request = trtllm.beam_requests.with_search_options(request, worker.engine)
     return original(worker, request, *args, **kwargs)
 
 

@@ -53,7 +53,7 @@ def with_hypotheses(request: LlmRequest, response: Any) -> Any:
     result.output_token_ids = [prompt + output.token_ids for output in outputs]
     result.cum_log_probs = [output.cumulative_logprob for output in outputs]
     result.log_probs = None if search.options.logprobs is None else [_logprobs(output) for output in outputs]
-    result.holds_hypotheses = True
+    result.holds_hypotheses, result.included_prompt = True, prompt
     return response
 
 

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 Item = TypeVar("Item")
 
 
-def enclose(request: Any, item: object, **changes: Any) -> Any:
-    """A copy of a `GenerationRequest` that carries `item`, with `changes` made to its `SamplingParams`.
+def changed(request: Any, **changes: Any) -> Any:
+    """A copy of a `GenerationRequest`, with `changes` made to its `SamplingParams`.
 
     The caller's objects stay as they are: the result that it holds reads them.
     """
@@ -21,6 +21,13 @@ def enclose(request: Any, item: object, **changes: Any) -> Any:
     params = request.sampling_params = copy.copy(request.sampling_params)
     for name, value in changes.items():
         setattr(params, name, value)
+    return request
+
+
+def enclose(request: Any, item: object, **changes: Any) -> Any:
+    """As `changed`, and the copy carries `item`."""
+    request = changed(request, **changes)
+    params = request.sampling_params
     carried = params.logits_processor or []
     params.logits_processor = [*(carried if isinstance(carried, list) else [carried]), item]
     return request
