@@ -39,7 +39,8 @@ def wrong_shapes(engine, shapes, deadline):
     return [
         (prompt_len, count, answer.error)
         for (prompt_len, count), answer in zip(shapes, answers, strict=True)
-        if answer.error or answer.tokens != _beams_by_length(prompt_len, longest)[count]
+        # In any order: after some 300 tokens, two beams' float32 scores can be equal.
+        if answer.error or sorted(answer.tokens) != sorted(_beams_by_length(prompt_len, longest)[count])
     ]
 
 

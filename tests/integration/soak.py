@@ -102,7 +102,7 @@ def _good(rng):
     own_fields, generate_kwargs = kinds[kind]
     # `transformers` shows its processors no prompt for embeddings, so those that read it are left out.
     if kind not in ("stateful", "penalty") and rng.random() < 0.3:
-        prompt, kind = embedding_prompts.spoken(seed, count=len(prompt) - 1), "embedding"
+        prompt, kind = embedding_prompts.spoken(seed, count=max(1, len(prompt) - 5)), "embedding"
     return Case(kind, Request(prompt, width, **fields, **own_fields), generate_kwargs)
 
 

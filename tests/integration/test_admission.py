@@ -66,6 +66,8 @@ def test_several_ranks_queue_and_refuse_alike(trtllm_host, engines, ranks):
     engine = engines.get(trtllm_host, **TIGHT, enable_chunked_prefill=True, max_num_tokens=96, **ranks)
     assert_refused(engine, long(0, 20, 8, 100), "KV cache")
     assert_served(engine, long_prompts())
+    for _ in range(2):  # the second time, reuse turns the first chunk into the last
+        assert_served(engine, [long(7, 160, 3)])
 
 
 #: Upstream counts 9 blocks for each; with reuse each takes 16, as its beams have a last prompt block apiece.
