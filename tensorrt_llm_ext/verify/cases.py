@@ -187,6 +187,13 @@ def single_step_greedy(trial: Trial) -> str:
     return "greedy steps reach every pipeline rank"
 
 
+@_case({**NARROW, "max_num_tokens": 64, "enable_chunked_prefill": True}, needs=(), parallel="pp")
+def pipeline_reuse(trial: Trial) -> str:
+    for _ in range(2):
+        trial.serve([Request(trial.prompt(0, 80))])
+    return "a prompt of two chunks, then again from the cache"
+
+
 @_case(None, needs=(), parallel="tp")
 def allreduce_guard(trial: Trial) -> str:
     shapes = [(3, 66), (3, 4), (3, 1024)]

@@ -26,9 +26,10 @@ SCHEMA = {
     "x-guidance": {"whitespace_flexible": False},  # random weights would write white space for ever
 }
 GOOD = {
-    "plain": {"max_tokens": 10, "temperature": 0},
-    "beams": {"max_tokens": 10, "use_beam_search": True, "n": 3},
-    "best_of": {"max_tokens": 10, "use_beam_search": True, "n": 2, "best_of": 4},
+    # It ends on a whole character: upstream's stream would leave out half of one.
+    "plain": {"max_tokens": 9, "temperature": 0},
+    "beams": {"max_tokens": 12, "use_beam_search": True, "n": 3},
+    "best_of": {"max_tokens": 12, "use_beam_search": True, "n": 2, "best_of": 4},
     "schema": {
         "max_tokens": 30,
         "use_beam_search": True,

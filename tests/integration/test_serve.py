@@ -60,7 +60,7 @@ def within_schema():
 
     def allowed(_, token_ids):
         prompts.append(len(token_ids))
-        matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_json_schema(SCHEMA), 0)
+        matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_json_schema(SCHEMA))
         if not matcher.consume_tokens(token_ids[prompts[0] :].tolist()):
             return [0]  # a beam that is dead already
         return [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
@@ -71,7 +71,9 @@ def within_schema():
 @each_way
 @pytest.mark.parametrize("name", ["plain", "beams", "best_of"])
 def test_answers_equal_transformers(notes, name, api, stream):
-    assert notes[key(name, api, stream)] == expected_choices(api, GOOD[name])
+    right = expected_choices(api, GOOD[name])
+    assert len({text for text, _ in right}) == len(right)  # or their order would not show
+    assert notes[key(name, api, stream)] == right
 
 
 @each_way

@@ -38,8 +38,8 @@ def named(cases, outcome):
 def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
     code, report, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--tp", "2", spawns=True)
     assert (code, report["succeeded"]) == (0, True)
-    assert named(cases, "passed") == {patch.name for patch in all_patches()} - {"single_step_greedy"}
-    assert named(cases, "skipped") == {"single_step_greedy"}
+    assert named(cases, "passed") == {patch.name for patch in all_patches()} - named(cases, "skipped")
+    assert named(cases, "skipped") == {"single_step_greedy", "pipeline_reuse"}
     assert all(agreement["identical"] for case in cases.values() for agreement in case["agreements"])
     assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
     assert report["patches"]["mixed_widths"]["state"] == "applied"

@@ -120,7 +120,7 @@ def _split(call, qkv, positions):
     qkv = qkv.view(*positions.shape, -1, call.head_size)
     qk, values = qkv.split([call.heads + call.kv_heads, call.kv_heads], dim=-2)
     if call.position_type in _ROPE_IS_NEOX:
-        table = call.rotary_cos_sin.view(call.rotary_max_positions[0], -1, 2)[:, : call.rotary_dim // 2]
+        table = call.rotary_cos_sin.view(-1, call.rotary_dim // 2, 2)  # it may have outgrown max_positions
         cos, sin = table[bounded(positions, len(table), "a position beyond the rotary table")].unbind(-1)
         qk = rotate(qk, cos, sin, _ROPE_IS_NEOX[call.position_type])
     return *qk.split([call.heads, call.kv_heads], dim=-2), values
