@@ -5,7 +5,7 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness import hosts  # noqa: E402
 from tests.harness.engines import EnginePool  # noqa: E402
 
-pytest_plugins = ["tests.harness.summary", "tests.harness.waives"]
+pytest_plugins = ["tests.harness.fork", "tests.harness.summary", "tests.harness.waives"]
 
 RANKS = {
     "tp2": {"tensor_parallel_size": 2},

@@ -1,4 +1,4 @@
-from scripts.upstreaming.edits import After, Import, InPlace, Include, condition
+from scripts.upstreaming.edits import After, Import, Include, InPlace, condition
 
 ALL_REDUCE = "_torch.distributed.ops:AllReduce"
 

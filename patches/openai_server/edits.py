@@ -1,7 +1,6 @@
 """The patch's other wrappers enclose their functions, and so are staged as decorators."""
 
-from scripts.upstreaming.edits import Append, InPlace, Include, Prepend
-
+from scripts.upstreaming.edits import Append, Include, InPlace, Prepend
 
 EDITS = [
     InPlace(

@@ -2,7 +2,6 @@
 
 from scripts.upstreaming.edits import InPlace, Prepend
 
-
 EDITS = [
     InPlace(
         "read_response",

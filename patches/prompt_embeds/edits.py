@@ -2,7 +2,6 @@
 
 from scripts.upstreaming.edits import Import, InPlace, Prepend
 
-
 EDITS = [
     InPlace(
         "prompt_inputs",

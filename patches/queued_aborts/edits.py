@@ -1,4 +1,4 @@
-from scripts.upstreaming.edits import InPlace, Include, Prepend
+from scripts.upstreaming.edits import Include, InPlace, Prepend
 
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 

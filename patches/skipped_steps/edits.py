@@ -1,4 +1,4 @@
-from scripts.upstreaming.edits import LAST_RETURN, Before, InPlace, Include
+from scripts.upstreaming.edits import LAST_RETURN, Before, Include, InPlace
 
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 

@@ -132,7 +132,7 @@ def commits(draft: Draft, patches: Sequence[Patch], found: Status) -> Iterator[C
             pull.apply(draft)
         except (StagingError, SyntaxError) as error:
             raise StagingError(f"{patch.name}: {error}") from None
-        if not layouts.is_staged(patch.name, draft):
+        if not layouts.has_fix(patch.name, draft):
             raise StagingError(f"{patch.name}: its edits don't leave what versions/layouts.py lists in FIXED")
         files = {path: text for path, text in draft.written.items() if before.written.get(path) != text}
         yield Commit(pull, files, draft)

@@ -70,7 +70,7 @@ class Plan:
             return Finding(State.UNSUPPORTED, f"the source can't be read: {error}")
 
     def _probe(self, patch: Patch) -> Finding | None:
-        if layouts.is_staged(patch.name, self._tree):
+        if layouts.has_fix(patch.name, self._tree):
             return Finding(State.ALREADY_UPSTREAM, "this fix is in the source")
         if patch.name in layouts.OVERLAY_ONLY:
             others = [other.name for other in self._patches if other.name not in layouts.OVERLAY_ONLY]

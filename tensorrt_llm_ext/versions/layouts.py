@@ -23,7 +23,13 @@ OVERLAY_ONLY = frozenset({"worker_startup"})
 
 #: Patches that can't change which token is chosen, and so apply to source that they have not run on.
 #: There, any other needs TLLM_EXT_UNTESTED=1.
-SMALL = OVERLAY_ONLY | {"allreduce_guard", "openai_server", "postprocess_workers", "single_step_greedy"}
+SMALL = OVERLAY_ONLY | {
+    "allreduce_guard",
+    "openai_server",
+    "pinned_inputs",
+    "postprocess_workers",
+    "single_step_greedy",
+}
 
 #: The August 2026 layout. A declared target, or a name that it must mention, and the seam that does as well.
 #: `adapters.py` has the code for each.
@@ -48,12 +54,14 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
 #: Seams that serve the RPC and Ray orchestrators. Version 1.1 has neither, and there they are passed over.
 ORCHESTRATOR_SEAMS = ("executor.rpc", "executor.executor:GenerationExecutor.create")
 
-#: What the source of a fixed version shows, for patches that are staged without a module of decorators.
+#: What shows that a tree has a patch's fix: our in-place edit, or upstream's own fix. A patch that is staged
+#: with a module of decorators is known by that module.
 FIXED = {
     "allreduce_guard": Seam("_torch.distributed.ops:AllReduce.forward", mentions=("needs_nccl",)),
     "guided_decoding": Seam(_ENQUEUE, mentions=("with_guide",)),
     "launch_guards": Seam(f"{_EXECUTOR}:PyExecutor._can_queue", mentions=("launch_guard",)),
     "penalties": Seam(_ENQUEUE, mentions=("with_penalties",)),
+    "pinned_inputs": Seam(f"{_EXECUTOR}:PyExecutor._wait_for_model_engine_input_copy"),
     "queued_aborts": Seam(
         f"{_EXECUTOR}:PyExecutor._handle_canceled_requests", mentions=("activate_aborted",)
     ),
@@ -119,8 +127,8 @@ def is_moot(seam: Seam, tree: SourceTree) -> bool:
     )
 
 
-def is_staged(patch_name: str, tree: SourceTree) -> bool:
-    """Whether the tree has the patch's own fix, as `scripts/stage_upstream.py` commits it."""
+def has_fix(patch_name: str, tree: SourceTree) -> bool:
+    """Whether the tree has the patch's fix, as we stage it or as `FIXED` describes it."""
     has_decorators = tree.file(f"{STAGED_PACKAGE}.decorators.{patch_name}") is not None
     return has_decorators or (patch_name in FIXED and tree.has(FIXED[patch_name]))
 

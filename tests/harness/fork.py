@@ -10,9 +10,29 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from .hosts import ROOT, source_root
 
+#: Tests that take a host but are about the overlay itself: its start-up, its counters, removing it.
+OVERLAY_TESTS = (
+    "test_allreduce_guard.py::test_on_two_ranks_with_and_without_the_patch",
+    "test_parallel_startup.py::test_a_rank_with_other_patch_states",
+    "test_parallel_startup.py::test_counters",
+    "test_parallel_startup.py::test_ranks_under_mpirun_get_the_overlay",
+    "test_parallel_startup.py::test_spawned_ranks",
+    "test_parallel_startup.py::test_the_ray_orchestrator",
+    "test_parallel_startup.py::test_the_rpc_orchestrator",
+    "test_parallel_startup.py::test_upstreams_launcher",
+    "test_verify.py",
+)
 _IDENTITY = ("-c", "user.name=Tester", "-c", "user.email=tester@localhost", "-c", "commit.gpgsign=false")
+
+
+def pytest_itemcollected(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if params.get("trtllm_host") == "fork" and any(name in item.nodeid for name in OVERLAY_TESTS):
+        item.add_marker(pytest.mark.skip(reason="a fork has no overlay"))
 
 
 def git(checkout, *arguments):

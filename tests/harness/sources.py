@@ -99,13 +99,14 @@ _PADDING_AHEAD = """
     def _get_or_create_padding_dummy(self, cache):
         if 0 not in self.padding_dummy_requests:
             ids, width = [CUDA_GRAPH_DUMMY_REQUEST_ID], self.config.max_beam_width
-            (self.padding_dummy_requests[0],) = cache.add_dummy_requests(ids, is_gen=True, max_beam_width=width)
-            self.padding_dummy_requests[0].is_cuda_graph_dummy = True
+            (request,) = cache.add_dummy_requests(ids, is_gen=True, max_beam_width=width)
+            request.is_cuda_graph_dummy = True
+            self.padding_dummy_requests[0] = request
         return self.padding_dummy_requests[0]
 
     def preallocate_padding_dummies(self, managers):
         cache = managers.get_resource_manager(self.config.kv_cache_manager_key)
-        if self.enabled and self.padding_enabled and not cache.is_estimating_kv_cache:
+        if self.enabled and self.padding_enabled:
             self._get_or_create_padding_dummy(cache)
 """
 
@@ -128,7 +129,7 @@ def august_2026(root):
         (
             r"^    def get_cache_indirection\(",
             "    def validate_request(self, request):\n"
-            "        assert request.py_max_new_tokens != 13, 'the sampler refuses 13'\n\n\\g<0>",
+            "        assert request.py_max_new_tokens != 77, 'the sampler refuses 77'\n\n\\g<0>",
         ),
     )
     copy.replace(

@@ -1,4 +1,4 @@
-"""The staged fork works with no overlay. `scripts/test tests/integration --host fork` runs the whole suite on it."""
+"""The staged fork works with no overlay. `--host fork` runs the whole integration suite on it."""
 
 import sys
 

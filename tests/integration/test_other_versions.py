@@ -47,10 +47,8 @@ def test_a_seam_with_a_new_meaning_leaves_upstream_as_it_was(altered, capsys):
     assert "tensorrt_llm_ext verify" in warning
 
     # What the gate kept away.
-    with pytest.raises(Exception):  # noqa: B017 - wrong tokens, a failed request or a lost engine
-        answers = pool.get("source", env=UNTESTED, **arguments).generate(MIXED[2:4], deadline=20)
-        oracle.assert_matches("llama", MIXED[2:4], answers)
-    assert "have never run on" in capsys.readouterr().out
+    (narrow,) = pool.get("source", env=UNTESTED, **arguments).generate(MIXED[2:3])
+    assert "3 generation rows" in narrow.error
 
 
 def note_the_shape(request_id, logits, *_):
@@ -74,6 +72,6 @@ def test_the_interfaces_of_august_2026(altered):
 
     tokens = models.prompt(1, 70)
     rows = models.model("llama").get_input_embeddings().weight.detach()[tokens]
-    refused, embedded = engine.generate([Request([1], max_tokens=13), Request({"prompt_embeds": rows}, 2)])
-    assert "the sampler refuses 13" in refused.error
+    refused, embedded = engine.generate([Request([1], max_tokens=77), Request({"prompt_embeds": rows}, 2)])
+    assert "the sampler refuses 77" in refused.error
     assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))

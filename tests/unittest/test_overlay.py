@@ -8,6 +8,7 @@ import pytest
 
 from tensorrt_llm_ext.overlay import Finding, Patch, Seam, State, installer
 from tensorrt_llm_ext.overlay.ledger import Ledger
+from tensorrt_llm_ext.overlay.tested import Comparison
 
 TOY = """
 class Engine:
@@ -136,6 +137,17 @@ def test_a_misspelt_name_in_disable_is_an_error(overlay, monkeypatch):
     monkeypatch.setenv("TLLM_EXT_DISABLE", "duoble")
     with pytest.raises(ValueError, match=r"no such patch: duoble.*double"):
         overlay(doubling())
+
+
+def test_an_untested_patch_applies_only_on_request_and_then_warns(overlay, monkeypatch, caplog):
+    monkeypatch.setattr(Comparison, "changed_functions", lambda *_: ["engine:Engine.add"])
+    assert overlay(doubling())().add(1, 2) == 3
+    assert "TLLM_EXT_UNTESTED=1" in caplog.text
+    installer.uninstall()
+    monkeypatch.setenv("TLLM_EXT_UNTESTED", "1")
+    assert overlay(doubling())().add(1, 2) == 6
+    assert "never run on" in caplog.messages[-1]
+    assert "verify" in caplog.messages[-1]
 
 
 def test_import_and_status_load_neither_torch_nor_tensorrt_llm():

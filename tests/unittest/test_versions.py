@@ -143,6 +143,12 @@ def test_the_august_2026_layout_attaches_on_request(tmp_path):
     assert set(found.named(State.APPLIED)) == layouts.SMALL
     assert not any(finding.missing for finding in found.values())
     assert status(copy, untested=True).named(State.APPLIED) == NAMES
+    copy.replace(
+        EXECUTOR + "py_executor.py",
+        (r"^    def _schedule\(", "    def _wait_for_model_engine_input_copy(self): ...\n\n\\g<0>"),
+    )
+    _parsed.pop((copy.package / EXECUTOR / "py_executor.py").resolve())
+    assert status(copy)["pinned_inputs"].state is State.ALREADY_UPSTREAM
     # There, the sampler's inner TorchSampler would lose its flag without that patch.
     assert status(copy, True, ["single_step_greedy"])["beam_sampler"].state is State.DISABLED
 

@@ -35,5 +35,6 @@ class ForkCopies:
 activate()
 package = sys.modules["tensorrt_llm_ext"] = ModuleType("tensorrt_llm_ext")
 package.__path__ = [str(Path(__file__).parents[3] / "tensorrt_llm_ext")]
+package.__version__ = "none"
 package.install = package.uninstall = lambda: None
 sys.meta_path.insert(0, ForkCopies)
