@@ -16,7 +16,7 @@ PATCH = Patch(
     ),
     report="TensorRT-LLM issue 7368",
     remove_when="a sampler of upstream's searches as transformers does, at any width and on every rank",
-    requires=("worker_startup", "skipped_steps", "single_step_greedy"),
+    requires=("worker_startup", "skipped_steps", "single_step_greedy", "pipeline_reuse"),
     relies_on=(
         Seam(
             "_torch.pyexecutor._util:instantiate_sampler",

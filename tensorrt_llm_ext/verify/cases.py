@@ -187,10 +187,10 @@ def single_step_greedy(trial: Trial) -> str:
     return "greedy steps reach every pipeline rank"
 
 
-@_case({**NARROW, "max_num_tokens": 64, "enable_chunked_prefill": True}, needs=(), parallel="pp")
+@_case({**WIDE, "max_num_tokens": 64, "enable_chunked_prefill": True}, parallel="pp")
 def pipeline_reuse(trial: Trial) -> str:
     for _ in range(2):
-        trial.serve([Request(trial.prompt(0, 80))])
+        trial.serve([Request(trial.prompt(0, 80), 2)])
     return "a prompt of two chunks, then again from the cache"
 
 

@@ -128,8 +128,31 @@ def test_chunked_prefill_and_requests_that_sit_out_passes(trtllm_host, engines, 
     assert any(step.left_out for step in steps)
 
 
+def repeated(engine, *widths):
+    """The prompt takes two chunks at first, and one once its blocks are in the cache."""
+    fields = {"max_tokens": 6, "return_generation_logits": True}
+    requests = [Request(models.prompt(99, 20), width, **fields) for width in widths]
+    answers = [engine.generate([request])[0] for request in requests]
+    oracle.assert_matches("llama", requests, answers)
+    return [answer.outputs[0].generation_logits for answer in answers]
+
+
+@pytest.mark.covers("pipeline_reuse")
+def test_a_prompt_that_block_reuse_shortens_to_one_chunk(trtllm_host, engines, ranks):
+    first, again, _ = repeated(engines.get(trtllm_host, **ranks, **TIGHT), 1, 1, 3)
+    torch.testing.assert_close(again, first, atol=1e-3, rtol=0)
+
+
 def test_aborts_during_chunked_prefill(trtllm_host, engines, ranks):
     check_aborts(engines.get(trtllm_host, **ranks, **TIGHT))
+
+
+@pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
+def test_upstream_takes_the_first_step_of_such_a_prompt_twice(trtllm_host, engines, ranks):
+    small = {"max_beam_width": 1, "max_seq_len": 32, "cuda_graph_config": None}
+    engine = engines.get(trtllm_host, disable=["pipeline_reuse", "beam_sampler"], **ranks, **TIGHT, **small)
+    first, again = repeated(engine, 1, 1)
+    torch.testing.assert_close(again[1:6], first[:5], atol=1e-3, rtol=0)  # each row is one place late
 
 
 @pytest.mark.parametrize("ranks", ["tp2pp2"], indirect=True)

@@ -13,14 +13,14 @@ from tests.harness import Request, hosts, models, oracle
 from tests.harness.engines import EnginePool
 from tests.harness.ranks import on_every_rank
 
-pytestmark = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
-
 GREEDY = [Request(models.prompt(seed), max_tokens=6 + seed) for seed in range(3)]
 BEAMS = [Request(models.prompt(seed), 4, max_tokens=8 + seed, ignore_eos=True) for seed in range(3)]
 
 
 @pytest.fixture
-def newer_engines(tmp_path, monkeypatch):
+def newer_engines(trtllm_host, tmp_path, monkeypatch):
+    if trtllm_host != "source":
+        pytest.skip("only the source can be given a fast path")
     real, copy = hosts.source_root(), tmp_path
     for name in ("tensorrt_llm", "_torch", "pyexecutor", "sampler.py"):  # links to all but that file
         copy.mkdir(exist_ok=True)
@@ -44,7 +44,8 @@ def state_and_fast_steps():
 @pytest.mark.covers("single_step_greedy")
 def test_the_fast_path_on_two_ranks(newer_engines, ranks):
     def engine(**arguments):
-        return newer_engines.get("source", cuda_graph_config=None, **ranks, **arguments)
+        small = {"max_num_tokens": 32, "max_seq_len": 32, "cuda_graph_config": None}
+        return newer_engines.get("source", **small, **ranks, **arguments)
 
     # Inside the overlay's sampler, beside beams.
     mixed = engine(max_beam_width=4)

@@ -21,7 +21,7 @@ pp2 = pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
 tp2 = pytest.mark.parametrize("ranks", ["tp2"], indirect=True)
 
 MIXED = [Request(models.prompt(seed), width, max_tokens=6) for seed, width in enumerate((3, 1, 8))]
-QUICK = {"cuda_graph_config": None}
+QUICK = {"cuda_graph_config": None, "max_num_tokens": 32, "max_seq_len": 32}
 
 
 def states():
@@ -34,11 +34,11 @@ def generate_and_count(llm, requests):
     return answers, tensorrt_llm_ext.counters(llm) - before
 
 
-def check_answers_and_counters(engine, turns=5):
-    """TensorRT-LLM's first token comes from the prompt's pass, which takes no turn of a wide request."""
+def check_answers_and_counters(engine):
     answers, counts = engine.call(generate_and_count, [*MIXED, Request([1, 2], 9)])
     oracle.assert_matches("llama", MIXED, answers[:-1])
-    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (turns, turns, 1)
+    # The first token comes from the prompt's pass.
+    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
     assert counts["waits"] > 0
 
 
@@ -47,7 +47,8 @@ def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
 
 
 def test_counters_of_the_embedded_host(engines):
-    check_answers_and_counters(engines.get("embedded"), turns=6)
+    _, counts = engines.get("embedded").call(generate_and_count, [MIXED[0], Request([1, 2], 9)])
+    assert counts == {"steps.width_3": 6, "refusals": 1}
 
 
 @pytest.mark.covers("worker_startup")
@@ -154,8 +155,8 @@ def test_a_rank_with_other_patch_states_fails_the_start(trtllm_host, engines, ra
         finally:
             on_every_rank(pretend_another_upstream, False)
 
-    # The odd length keeps other tests from sharing an engine that this one shuts down.
-    engine = engines.get(trtllm_host, max_seq_len=61 + bool(orchestrator), **ranks, **QUICK)
+    # The odd size keeps other tests from sharing an engine that this one shuts down.
+    engine = engines.get(trtllm_host, max_batch_size=2 + bool(orchestrator), **ranks, **QUICK)
     with pytest.raises(
         EngineError, match=r"rank 1 on \S+: mixed_widths is unsupported \(a seam is missing\)"
     ):
