@@ -37,5 +37,6 @@ def _pip_arguments(extra: str) -> list[str] | None:
         return [f"{_PROJECT}[{extra}]"]
     url = origin["url"]
     if vcs := origin.get("vcs_info"):
+        url = url.replace("file:///", "file://localhost/")  # pip 23 wants a host after `name @ git+`
         url = f"{vcs['vcs']}+{url}@{vcs['commit_id']}"
     return [f"{_PROJECT}[{extra}] @ {url}"]

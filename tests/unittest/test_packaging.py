@@ -157,4 +157,5 @@ def test_it_installs_from_a_git_url_and_generates(source, tmp_path):
 
     borrowed.unlink()
     commit = run("git", "rev-parse", "HEAD", cwd=source).stdout.strip()
-    assert new.advice("generate", "--model", "m", "text") == [f"tensorrt_llm_ext[embedded] @ {url}@{commit}"]
+    origin = f"git+file://localhost{source}@{commit}"
+    assert new.advice("generate", "--model", "m", "text") == [f"tensorrt_llm_ext[embedded] @ {origin}"]
