@@ -46,7 +46,7 @@ PATCH = Patch(
         Seam("_torch.modules.attention:Attention"),
         Seam("_torch.pyexecutor._util:create_py_executor_instance", mentions=("ctx_chunk_config",)),
     ),
-    modules=("sampler", "admission", "reused_chunks"),
+    modules=("sampler", "admission"),
 )
 
 
@@ -84,20 +84,3 @@ def activate_requests(original: Callable[..., Any], executor: Any) -> Any:
     if loan := getattr(executor, "padding_loan", None):
         loan.update(new_requests, executor.active_requests)
     return new_requests
-
-
-@PATCH.wraps(f"{_EXECUTOR}._add_inflight_ids", ("scheduled_requests",), ("inflight_req_ids",))
-def add_inflight_ids(original: Callable[..., Any], executor: Any, scheduled_requests: Any) -> Any:
-    finishing = original(executor, scheduled_requests)
-    if finishing is not None and trtllm.sampler.sampler_of(executor):
-        executor.finishing_prompts = finishing
-    return finishing
-
-
-@PATCH.wraps(f"{_EXECUTOR}._forward_step", ("scheduled_requests",))
-def forward_step(
-    original: Callable[..., Any], executor: Any, scheduled_requests: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if (finishing := vars(executor).pop("finishing_prompts", None)) is not None:
-        trtllm.reused_chunks.note_finishing_prompts(executor, scheduled_requests, finishing)
-    return original(executor, scheduled_requests, *args, **kwargs)
