@@ -37,6 +37,7 @@ def generate_and_count(llm, requests):
 def check_answers_and_counters(engine):
     answers, counts = engine.call(generate_and_count, [*MIXED, Request([1, 2], 9)])
     oracle.assert_matches("llama", MIXED, answers[:-1])
+    assert "max_beam_width 8" in answers[-1].error
     # The first token comes from the prompt's pass.
     assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
     assert counts["waits"] > 0
