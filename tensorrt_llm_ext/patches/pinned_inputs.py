@@ -6,7 +6,7 @@ from ..overlay.patch import Patch
 
 PATCH = Patch(
     name="pinned_inputs",
-    fault="When the GPU falls behind under the overlap scheduler, a pass reads the next pass's block offsets.",
+    fault="If the GPU falls behind under the overlap scheduler, a pass reads the next pass's block offsets.",
     report="none known",
     remove_when="a pass's pinned input buffers are not reused before they have been copied",
     requires=("worker_startup",),

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.harness import Request, models, sampling_params
 from tests.harness.requests import answer_of
@@ -82,7 +83,6 @@ def sampler_call(llm, kind):
         "explicit C++ sampler": {"sampler_type": SamplerType.TRTLLMSampler},
         "encoder only": {"mm_encoder_only": True},
         "disaggregated": {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")},
-        "LoRA": {"lora_config": object()},
     }
     llm_args = llm.args.model_copy(update=changes.get(kind, {}))
     mapping = SimpleNamespace(
@@ -113,20 +113,35 @@ def test_other_engines_keep_upstreams_sampler(trtllm_host, engines, kind):
     assert engines.get(trtllm_host).call(sampler_call, kind) == (True, "TorchSampler")
 
 
-def test_a_lora_engine_samples_with_upstreams_torch_sampler_inside_ours(trtllm_host, engines):
-    assert engines.get(trtllm_host).call(sampler_call, "LoRA")[1] == "MixedWidthSampler"
+def enqueued_with_lora_and_images(llm):
+    from tensorrt_llm.executor.request import GenerationRequest, LoRARequest
+    from tensorrt_llm.inputs.multimodal import MultimodalParams
+
+    images = MultimodalParams(multimodal_data={"image": {"pixel_values": torch.ones(1, 3, 2, 2)}})
+    params = llm._prepare_sampling_params(sampling_params(llm))
+    request = GenerationRequest([1, 2], params, lora_request=LoRARequest("a", 1), multimodal_params=images)
+    return hand_on(llm._executor, request)
+
+
+def test_lora_and_multimodal_requests_pass_through(trtllm_host, engines):
+    wrappers, untouched = engines.get(trtllm_host, max_beam_width=1).call(enqueued_with_lora_and_images)
+    assert wrappers > 0
+    assert untouched
 
 
 def enqueued_request(llm, engine_kind):
-    """How many wrappers `_enqueue_request` has, and whether each hands the caller's request on."""
     from tensorrt_llm.executor.request import GenerationRequest
-
-    from tensorrt_llm_ext.overlay.plan import all_patches
 
     engine = {"TensorRT": object(), "AutoDeploy": SimpleNamespace(sampler=llm._executor.engine.sampler.plain)}
     worker = SimpleNamespace(engine=engine[engine_kind], _is_pytorch_backend=engine_kind != "TensorRT")
     params = sampling_params(llm, n=2, use_beam_search=True, repetition_penalty=1.3, logits_processor=print)
-    request = GenerationRequest([1, 2], params)
+    return hand_on(worker, GenerationRequest([1, 2], params))
+
+
+def hand_on(worker, request):
+    """How many wrappers `_enqueue_request` has, and whether each hands the caller's request on."""
+    from tensorrt_llm_ext.overlay.plan import all_patches
+
     wrappers = [
         wrapper
         for patch in all_patches()

@@ -323,7 +323,7 @@ def test_built_ins_never_wait_for_the_device(vocabulary):
     torch.cuda.set_sync_debug_mode("error")
     try:
         assert step.run(logits, jobs) == {}
-        assert step.check(logits, jobs)[1] is not None
+        assert step.check(logits, jobs, also_masked=range(len(jobs)))[1] is not None
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -1,0 +1,190 @@
+"""Whole engines under mixed traffic, beside upstream alone.
+
+    python scripts/bench_traffic.py [--host source] [--layers 8] [--requests 80]
+
+The model is a Llama with seeded random weights. All requests are submitted at once, with 32 prompt tokens and
+32 new ones each, so a latency includes the wait in the queue. Figures are medians of three runs
+(15 for plain traffic) after a warm-up.
+"""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+import numpy as np
+import torch
+import transformers
+
+from tests.harness import hosts, models
+from tests.harness.engines import EnginePool
+from tests.harness.requests import Request, generate
+
+LIMITS = {
+    "max_batch_size": 16,
+    "max_num_tokens": 512,
+    "max_seq_len": 96,
+    "kv_cache_config": {"enable_block_reuse": False},
+    "cuda_graph_config": {"batch_sizes": [1, 2, 4, 8, 16], "enable_padding": True},
+}
+UNCHECKED = {"TLLM_EXT_CHECK": "0"}
+ENGINES = {
+    # Without FlashInfer, TorchSampler batches its beam requests, and is several times faster.
+    "upstream, width 8": {
+        "overlay": False,
+        "sampler_type": "TorchSampler",
+        "disable_flashinfer_sampling": True,
+    },
+    "upstream, width 1": {"overlay": False, "max_beam_width": 1},
+    "upstream again": {"overlay": False, "max_beam_width": 1},
+    "ours": {"env": UNCHECKED},
+    "ours, max_beam_width=1": {"env": UNCHECKED, "max_beam_width": 1},
+    "ours, graphs at all widths": {"env": UNCHECKED | {"TLLM_EXT_GRAPH_WIDTHS": "1,2,3,4,5,6,7,8"}},
+}
+
+
+def save_model(folder, layers):
+    shape = {
+        "hidden_size": 1024,
+        "intermediate_size": 2816,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    }
+    config = transformers.LlamaConfig(vocab_size=32000, num_hidden_layers=layers, eos_token_id=0, **shape)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    models.tokenizer("llama").save_pretrained(folder)
+
+
+def traffic(widths, run_as):
+    """Requests that want these widths, each run as `run_as(width)` spells it, and which of them are plain."""
+    fields = {"max_tokens": 32, "ignore_eos": True, "detokenize": False}
+    requests = [
+        Request(models.prompt(seed, 32), **run_as(width), **fields) for seed, width in enumerate(widths)
+    ]
+    return requests, {tuple(r.prompt) for r, width in zip(requests, widths, strict=True) if width == 1}
+
+
+def own_width(width):
+    return {"width": width}
+
+
+def at_width_8(width):
+    return {"width": 8, "n": width}
+
+
+def riding(width):
+    """In the widest pass, with the spare beams dead."""
+    return {"width": 8, "n": width, "beam_width_array": [width]}
+
+
+def serve(llm, requests, plain_prompts, plain_turns=1):
+    """Requests per second. For the plain ones, in ms: median latency, median and p99 gap between tokens."""
+    executor, times = llm._executor.engine, {}
+    update = executor._update_requests
+
+    def timed_update(state, *args):
+        update(state, *args)
+        now = time.perf_counter()
+        for request in state.scheduled_requests.all_requests():
+            times.setdefault(request, []).append(now)
+
+    with (
+        mock.patch.object(executor, "_update_requests", timed_update),
+        more_plain_turns(executor, plain_turns),
+    ):
+        start = time.perf_counter()
+        answers = generate(llm, requests)
+        seconds = time.perf_counter() - start
+    assert all(len(answer.tokens[0]) == 32 for answer in answers)
+    plain = [seen for request, seen in times.items() if tuple(request.get_tokens(0)[:32]) in plain_prompts]
+    gaps = np.concatenate([np.diff(seen) for seen in plain]) * 1e3
+    latency = statistics.median(seen[-1] - start for seen in plain) * 1e3
+    return len(requests) / seconds, latency, *np.percentile(gaps, [50, 99])
+
+
+def more_plain_turns(executor, count):
+    """Tries a rotation that gives width 1 `count` passes for each wide one."""
+    if count == 1:
+        return contextlib.nullcontext()
+    rotation, turns = executor.scheduler.micro_batch_scheduler._rotation, itertools.cycle(range(count + 1))
+    choose = rotation.choose
+    return mock.patch.object(
+        rotation, "choose", lambda ready: 1 if next(turns) > 1 and 1 in ready else choose(ready)
+    )
+
+
+def reserved_mib(llm):
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() / 2**20
+
+
+def start_engines(stack, host, folder):
+    """Each engine gets a process, in which a tiny one has paid for the imports and compiled the kernels."""
+    pools = {name: stack.enter_context(contextlib.closing(EnginePool())) for name in ENGINES}
+    with ThreadPoolExecutor(len(ENGINES)) as threads:
+        before = list(
+            threads.map(lambda name: pools[name].get(host, **ENGINES[name]).call(reserved_mib), ENGINES)
+        )
+    engines = {name: pools[name].get(host, folder, **LIMITS, **ENGINES[name]) for name in ENGINES}
+    print(f"{'engine':28}{'start-up s':>12}{'device MiB':>12}")
+    for (name, engine), baseline in zip(engines.items(), before, strict=True):
+        start = time.perf_counter()
+        memory = engine.call(reserved_mib) - baseline
+        print(f"{name:28}{time.perf_counter() - start:12.2f}{memory:12.0f}")
+    return engines
+
+
+def compare(title, widths, rows, runs=3):
+    """`rows` maps a label to (engine, how a width is spelt, plain turns). They take turns, run by run."""
+    found = {label: [] for label in rows}
+    for _ in range(1 + runs):
+        for label, (engine, run_as, turns) in rows.items():
+            found[label].append(engine.call(serve, *traffic(widths, run_as), turns))
+    print(f"\n{title:44}{'requests/s':>12}{'plain: latency ms':>19}{'gap ms':>9}{'p99 gap':>9}")
+    for label, results in found.items():
+        rate, latency, gap, worst = np.median(results[1:], axis=0)
+        print(f"{label:44}{rate:12.1f}{latency:19.0f}{gap:9.1f}{worst:9.1f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--host", choices=hosts.TRTLLM_HOSTS, default="source")
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--requests", type=int, default=80)
+    args = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        save_model(folder, args.layers)
+        engines = start_engines(stack, args.host, folder)
+        ours, all_graphs = engines["ours"], engines["ours, graphs at all widths"]
+        variants = {
+            "upstream: all at width 8": (engines["upstream, width 8"], at_width_8, 1),
+            "ours": (ours, own_width, 1),
+            "ours, 3 plain passes to a wide one": (ours, own_width, 3),
+            "ours, all riding in width 8": (ours, riding, 1),
+        }
+        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), variants)
+        variants |= {
+            "ours, beams riding in width 8": (ours, lambda w: riding(w) if w > 1 else own_width(w), 1),
+            "ours, graphs at all widths": (all_graphs, own_width, 1),
+        }
+        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), variants)
+        names = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
+        compare(
+            "plain only", [1] * args.requests, {name: (engines[name], own_width, 1) for name in names}, 15
+        )
+
+
+if __name__ == "__main__":
+    main()
