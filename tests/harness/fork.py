@@ -24,6 +24,7 @@ OVERLAY_TESTS = (
     "test_parallel_startup.py::test_the_ray_orchestrator",
     "test_parallel_startup.py::test_the_rpc_orchestrator",
     "test_parallel_startup.py::test_upstreams_launcher",
+    "test_serve.py::test_the_server_announces_the_patches",
     "test_verify.py",
 )
 _IDENTITY = ("-c", "user.name=Tester", "-c", "user.email=tester@localhost", "-c", "commit.gpgsign=false")

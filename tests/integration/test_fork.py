@@ -17,12 +17,9 @@ MIXED = [
 ]
 
 
-def overlay_modules(llm):
-    return [
-        name
-        for name in sys.modules
-        if name.startswith(("tensorrt_llm_ext.overlay", "tensorrt_llm_ext.patches"))
-    ]
+def whose_code(llm):
+    installer = sys.modules.get("tensorrt_llm_ext.overlay.installer")
+    return type(llm._executor.engine.sampler).__module__, bool(installer and installer.is_installed())
 
 
 @pytest.mark.parametrize("sampler_type", ["auto", "TorchSampler"])
@@ -40,7 +37,7 @@ def test_mixed_widths_processors_and_embeddings(engines, sampler_type):
     assert not any(favourite in beam for beam in banned.tokens)
     assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 4, max_tokens=8))
     assert "max_beam_width 8" in too_wide.error
-    assert engine.call(overlay_modules) == []
+    assert engine.call(whose_code) == ("tensorrt_llm.decoding.serving.sampler", False)
 
 
 def test_two_pipeline_ranks(engines):

@@ -6,9 +6,8 @@ and the package's `__init__`, which would install the overlay, never runs.
 
 import importlib
 import sys
-from importlib.util import spec_from_loader
+from importlib.util import module_from_spec, spec_from_file_location, spec_from_loader
 from pathlib import Path
-from types import ModuleType
 
 from tests.standin import activate
 
@@ -33,8 +32,9 @@ class ForkCopies:
 
 
 activate()
-package = sys.modules["tensorrt_llm_ext"] = ModuleType("tensorrt_llm_ext")
-package.__path__ = [str(Path(__file__).parents[3] / "tensorrt_llm_ext")]
+spec = spec_from_file_location("tensorrt_llm_ext", Path(__file__).parents[3] / "tensorrt_llm_ext/__init__.py")
+package = sys.modules[spec.name] = module_from_spec(spec)
 package.__version__ = "none"
+package.counters = package.status = None  # importable, as the command line needs, but of no use
 package.install = package.uninstall = lambda: None
 sys.meta_path.insert(0, ForkCopies)
