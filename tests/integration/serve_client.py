@@ -78,25 +78,28 @@ def fetch(url):
         return response.read()
 
 
-async def last_step(client, url):
-    """The statistics of a step of a small request."""
-    await ask(client, "completions", False, {"max_tokens": 4, "ignore_eos": True})
-    steps = json.loads(await asyncio.to_thread(fetch, f"{url}/metrics"))
-    return max(steps, key=lambda step: step["iter"])
+async def latest_steps(client, url):
+    """The statistics of the steps since the last call, a small request's among them, oldest first."""
+    steps = []
+    while not steps:  # the server gives up on a slow worker, and answers with none
+        await ask(client, "completions", False, {"max_tokens": 4, "ignore_eos": True})
+        steps = json.loads(await asyncio.to_thread(fetch, f"{url}/metrics"))
+    return sorted(steps, key=lambda step: step["iter"])
 
 
 async def drop(client, url, stream):
-    """Hangs up on a long request. How many steps follow until it is gone, and the blocks then in use."""
-    before = await last_step(client, url)
+    """Hangs up on a long request. The steps from its start until the cache is empty, at most its length."""
+    start = (await latest_steps(client, url))[-1]["iter"]
     hog = {"max_tokens": HOG_TOKENS, "ignore_eos": True, "use_beam_search": True, "n": 2}
     answer = asyncio.create_task(ask(client, "completions", stream, hog))
-    while (await last_step(client, url))["numActiveRequests"] <= before["numActiveRequests"]:
+    while not any(step["numActiveRequests"] > 1 for step in await latest_steps(client, url)):
         assert not answer.done(), answer.result()
     answer.cancel()
-    while (after := await last_step(client, url))["numActiveRequests"] > before["numActiveRequests"]:
-        pass
-    blocks = [step["kvCacheStats"]["usedNumBlocks"] for step in (before, after)]
-    return {"steps": after["iter"] - before["iter"], "blocks": blocks}
+    while True:
+        last = (await latest_steps(client, url))[-1]
+        steps, blocks = last["iter"] - start, last["kvCacheStats"]["usedNumBlocks"]
+        if not blocks or steps >= HOG_TOKENS:
+            return {"steps": steps, "blocks": blocks}
 
 
 async def visit(url):

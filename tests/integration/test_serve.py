@@ -102,7 +102,7 @@ def test_so_does_a_stream_of_several_prompts(notes):
 def test_a_dropped_connection_frees_its_request(notes, stream):
     dropped = notes[key("dropped", stream)]
     assert dropped["steps"] < serve_client.HOG_TOKENS
-    assert dropped["blocks"][0] == dropped["blocks"][1]
+    assert dropped["blocks"] == 0
 
 
 def test_the_server_announces_the_patches_and_stops_when_told(notes):
