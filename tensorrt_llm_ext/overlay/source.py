@@ -80,7 +80,8 @@ class SourceTree:
         return frozenset(word.decode() for word in words)
 
     def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
-        return functools.reduce(_member, path, self.parse(module))
+        top: ast.AST | None = self.parse(module)
+        return functools.reduce(_member, path, top)
 
     def _has_equivalent(self, seam: Seam, name: str | None) -> bool:
         equivalent = layouts.EQUIVALENTS.get((seam.target, name))
