@@ -67,6 +67,9 @@ class Patch:
     remove_when: str
     #: Patches without which this one would give wrong results.
     requires: tuple[str, ...] = ()
+    #: Patches that refuse what this one would get wrong. It is unsupported where they are, though an operator
+    #: may switch them off.
+    guarded_by: tuple[str, ...] = ()
     #: Names that it reads or calls without wrapping them.
     relies_on: tuple[Seam, ...] = ()
     #: Modules of `trtllm` that its wrappers call. They are imported before anything is wrapped.

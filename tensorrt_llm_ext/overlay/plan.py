@@ -25,7 +25,8 @@ def all_patches() -> list[Patch]:
         for module in pkgutil.iter_modules(patch_package.__path__)
     )
     by_name = {module.PATCH.name: module.PATCH for module in modules}
-    order = graphlib.TopologicalSorter({name: patch.requires for name, patch in by_name.items()})
+    earlier = {name: patch.requires + patch.guarded_by for name, patch in by_name.items()}
+    order = graphlib.TopologicalSorter(earlier)
     return [by_name[name] for name in order.static_order()]
 
 
@@ -90,6 +91,9 @@ class Plan:
         for name in patch.requires:
             if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):
                 return Finding(state, f"requires {name}, which is {state.value}", missing)
+        for name in patch.guarded_by:
+            if name in earlier and earlier[name].state is State.UNSUPPORTED:
+                return Finding(State.UNSUPPORTED, f"is guarded by {name}, which is unsupported", missing)
         if missing:
             obstacle = None if patch.name in layouts.SMALL else layouts.known_obstacle(self._tree)
             return Finding(State.UNSUPPORTED, obstacle or "; ".join(missing), missing)

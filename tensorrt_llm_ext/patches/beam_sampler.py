@@ -50,8 +50,12 @@ PATCH = Patch(
             "executor.result:GenerationResultBase._handle_sequence",
             mentions=("output_token_ids", "cum_log_probs", "log_probs", "use_trtllm_sampler", "_outputs"),
         ),
+        Seam("executor.rpc_worker_mixin:RpcWorkerMixin.fetch_responses", mentions=("_response_queue",)),
     ),
-    modules=("sampler", "sampler_choice", "beam_requests", "beam_responses", "beam_results", "failures"),
+    modules=(
+        *("sampler", "sampler_choice", "failures", "rpc_refusals"),
+        *("beam_requests", "beam_responses", "beam_results"),
+    ),
 )
 
 
@@ -126,3 +130,9 @@ def read_response(original: Callable[..., Any], result: Any, response: Any) -> N
     original(result, response)
     if payload:
         trtllm.beam_results.after_reading(result, payload)
+
+
+@PATCH.wraps("executor.rpc_worker_mixin:RpcWorkerMixin.submit", ("request",))
+def submit_over_rpc(original: Callable[..., Any], worker: Any, request: Any) -> Any:
+    with trtllm.rpc_refusals.answered(worker, request):
+        return original(worker, request)

@@ -14,6 +14,7 @@ PATCH = Patch(
     report="TensorRT-LLM issue 7368",
     remove_when="the executor schedules, and the engine runs, passes of any width up to max_beam_width",
     requires=("beam_sampler", "pinned_inputs"),
+    guarded_by=("admission",),
     relies_on=(
         Seam(
             "_torch.pyexecutor.scheduler:SimpleScheduler.schedule_request",

@@ -1,15 +1,17 @@
+import ast
 from collections.abc import Callable
 from typing import Any
 
 from .. import trtllm
-from ..overlay.patch import Finding, Patch, Seam, State
+from ..overlay.patch import Finding, Patch, State
 from ..overlay.source import SourceTree
 
 _EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 
 
 def probe(tree: SourceTree) -> Finding | None:
-    if tree.has(Seam(f"{_EXECUTOR}._executor_loop_pp", mentions=("finished_ctx_reqs",))):
+    function = tree.find(f"{_EXECUTOR}._add_inflight_ids")
+    if function is None or any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
         return None
     return Finding(State.NOT_NEEDED, "the pipeline loop keeps no list of last chunks")
 

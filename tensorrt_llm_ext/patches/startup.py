@@ -68,6 +68,8 @@ def create_warm_up_requests(
         if trtllm.beam_support.what_bars_beams(engine, cache):
             return None  # as when the cache is too small: the graph is skipped
         fitting = trtllm.startup.warm_up_length(cache, batch_size, passes.warm_up_width)
+        if trtllm.startup.could_be_outgrown(engine, cache, batch_size, fitting):
+            return None
         max_seq_len = min(fitting, max_seq_len or engine.max_seq_len)
     return original(engine, resource_manager, batch_size, draft_len, max_seq_len)
 

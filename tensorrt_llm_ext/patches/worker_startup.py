@@ -1,7 +1,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from .. import trtllm
 from ..overlay import counters, workers
 from ..overlay.patch import Patch, Seam
 
@@ -13,10 +12,8 @@ PATCH = Patch(
     relies_on=(
         Seam("llmapi.mpi_session:MpiSession.submit_sync", ("task",)),
         Seam("_utils:mpi_comm"),
-        Seam("executor.rpc_worker_mixin:RpcWorkerMixin.fetch_responses", mentions=("_response_queue",)),
         Seam("executor.rpc.rpc_server:RPCServer.register_function", ("func", "name")),
     ),
-    modules=("rpc_refusals",),
 )
 
 
@@ -42,9 +39,3 @@ def start_workers(original: Callable[..., Any], proxy: Any, *args: Any, **kwargs
 def create_rpc_server(original: Callable[..., Any], server: Any, *args: Any, **kwargs: Any) -> None:
     original(server, *args, **kwargs)
     counters.offer_counts(server)
-
-
-@PATCH.wraps("executor.rpc_worker_mixin:RpcWorkerMixin.submit", ("request",))
-def submit_over_rpc(original: Callable[..., Any], worker: Any, request: Any) -> Any:
-    with trtllm.rpc_refusals.answered(worker, request):
-        return original(worker, request)

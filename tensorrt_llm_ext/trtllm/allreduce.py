@@ -30,9 +30,11 @@ _MOST_THREADS_PER_BLOCK = 1024
 
 def needs_nccl(module: Any, tensor: torch.Tensor, params: Any) -> bool:
     """Whether this call of an `AllReduce` could reach a custom kernel that can't take `tensor`."""
-    ranks, strategy = module.mapping.tp_size, module.strategy
     # A compiled graph keeps no Python, and a test of its shapes would only make it compile again.
-    if ranks == 1 or strategy in _NEVER_CUSTOM or torch.compiler.is_compiling():
+    if torch.compiler.is_compiling():
+        return False
+    ranks, strategy = module.mapping.tp_size, module.strategy
+    if ranks == 1 or strategy in _NEVER_CUSTOM:
         return False
     if params is not None:
         if params.enable_allreduce is False:

@@ -37,6 +37,16 @@ def warm_up_length(cache: Any, batch_size: int, width: int) -> int:
     return blocks * cache.tokens_per_block + 1
 
 
+def could_be_outgrown(engine: Any, cache: Any, batch_size: int, length: int) -> bool:
+    """Whether a graph warmed up at `length` could be replayed for a longer request.
+
+    Attention sizes its launch by the length at capture. A full batch leaves no room for a longer request,
+    but a smaller batch that is padded up to this graph does.
+    """
+    longest = min(engine.max_seq_len, cache.max_seq_len)
+    return engine.cuda_graph_runner.config.cuda_graph_padding_enabled and batch_size > 1 and length < longest
+
+
 def fit_estimation_requests(creator: Any, executor: Any) -> None:
     """Narrows the requests that measure memory, if at `max_beam_width` they would wait for ever."""
     longest = max(len(request.input_token_ids) for request in creator._dummy_reqs)

@@ -220,6 +220,27 @@ def test_a_recurrent_cache_bars_beams(trtllm_host, engines):
     assert "recurrent, hybrid" in hybrid
 
 
+def generate_as_if_latent(llm, requests):
+    """The stand-in has no MLA kernels, so only admission is shown such a model's config."""
+    import dataclasses
+    from unittest import mock
+
+    from tensorrt_llm_ext.trtllm.beam_support import what_bars_beams
+
+    executor = executor_of(llm)
+    config = executor.model_engine.model.model_config.pretrained_config
+    with mock.patch.multiple(config, create=True, kv_lora_rank=8, qk_rope_head_dim=8):
+        bar = what_bars_beams(executor.model_engine, executor.kv_cache_manager)
+    with mock.patch.object(executor, "capacity", dataclasses.replace(executor.capacity, bars_beams=bar)):
+        return generate(llm, requests)
+
+
+def test_beams_are_refused_on_latent_attention(trtllm_host, engines):
+    refused, served = engines.get(trtllm_host).call(generate_as_if_latent, [BEAMS, PLAIN])
+    assert "latent attention" in refused.error
+    oracle.assert_matches("llama", [PLAIN], [served])
+
+
 ONE_SLOT = {"max_batch_size": 1, "max_beam_width": 4}
 RUNNING = [long(seed, 7, 2, 40) for seed in range(2)]
 QUEUED = [BEAMS, Request([1, 2], max_tokens=4, logprobs=1, prompt_logprobs=1)]

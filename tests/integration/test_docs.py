@@ -5,6 +5,7 @@ import functools
 import io
 import re
 import runpy
+import tempfile
 
 import pytest
 
@@ -26,8 +27,10 @@ ON_TENSORRT_LLM = [
 
 
 def output_of(code):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        exec(code, {"__name__": "__main__"})
+    """Runs it as a script, so that the classes that it defines can be pickled."""
+    with tempfile.NamedTemporaryFile("w") as script, contextlib.redirect_stdout(io.StringIO()) as output:
+        print(code, file=script, flush=True)
+        runpy.run_path(script.name, run_name="__main__")
     return output.getvalue()
 
 

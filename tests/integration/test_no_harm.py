@@ -117,9 +117,10 @@ def enqueued_with_lora_and_images(llm):
     from tensorrt_llm.executor.request import GenerationRequest, LoRARequest
     from tensorrt_llm.inputs.multimodal import MultimodalParams
 
+    adapter = LoRARequest("adapter", 1, models.path("llama"))
     images = MultimodalParams(multimodal_data={"image": {"pixel_values": torch.ones(1, 3, 2, 2)}})
     params = llm._prepare_sampling_params(sampling_params(llm))
-    request = GenerationRequest([1, 2], params, lora_request=LoRARequest("a", 1), multimodal_params=images)
+    request = GenerationRequest([1, 2], params, lora_request=adapter, multimodal_params=images)
     return hand_on(llm._executor, request)
 
 

@@ -74,6 +74,14 @@ def test_the_rpc_orchestrator(trtllm_host, engines, ranks):
     check_answers_and_counters(engine)
 
 
+@pp2
+def test_a_refusal_is_answered_over_rpc(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, orchestrator_type="rpc", **ranks, **QUICK)
+    refused, served = engine.generate([Request([1, 2], 9), MIXED[0]])
+    assert "max_beam_width 8" in refused.error
+    oracle.assert_matches("llama", MIXED[:1], [served])
+
+
 def test_the_ray_orchestrator_is_refused_by_name(trtllm_host, engines):
     def start(llm):
         arguments = llm.args.model_copy(update={"orchestrator_type": "ray"})

@@ -37,6 +37,13 @@ def test_a_small_cache_gets_every_graph_that_it_can_hold(trtllm_host, engines):
     assert engines.get(trtllm_host, **SMALL_CACHE).call(graph_shapes)[4] == [1, 2, 3, 4]
 
 
+def test_no_batch_is_padded_up_to_a_graph_that_was_captured_for_shorter_requests(trtllm_host, engines):
+    engine = engines.get(trtllm_host, **SMALL_CACHE, cuda_graph_config=PADDED)
+    # Four requests of width 4 leave 32 positions for the longest, while two leave all 128.
+    assert engine.call(graph_shapes)[4] == [1]
+    assert_served(engine, [Request(models.prompt(9, 100), 4, max_tokens=6), *crowd([4])])
+
+
 @pytest.mark.covers("startup")
 def test_a_small_cache_starts_on_several_ranks(trtllm_host, engines, ranks):
     longest = Request(models.prompt(9, 120), max_tokens=8, ignore_eos=True)

@@ -122,7 +122,7 @@ def test_only_signoff_and_format_patch_then_the_rest(checkout, tmp_path):
     git(checkout, "config", "user.email", "ada@localhost")
     done = stage(checkout, "--only", "beam_sampler", "--signoff", "--format-patch", tmp_path / "mails")
     assert done.returncode == 0, done.stderr
-    assert titles(checkout) == titles_of("skipped_steps", "beam_sampler")
+    assert titles(checkout) == titles_of("pipeline_reuse", "skipped_steps", "beam_sampler")
     assert git(checkout, "log", "-1", "--format=%(trailers)") == "Signed-off-by: Ada <ada@localhost>"
     assert (git(checkout, "branch", "--show-current"), git(checkout, "status", "--porcelain")) == ("work", "")
 
@@ -130,7 +130,7 @@ def test_only_signoff_and_format_patch_then_the_rest(checkout, tmp_path):
     git(checkout, "reset", "--hard", "base")
     git(checkout, "am", "--keep", *sorted((tmp_path / "mails").iterdir()))
     assert git(checkout, "rev-parse", "HEAD^{tree}") == staged
-    assert titles(checkout) == titles_of("skipped_steps", "beam_sampler")
+    assert titles(checkout) == titles_of("pipeline_reuse", "skipped_steps", "beam_sampler")
 
     assert stage(checkout).returncode == 0
     assert sorted(titles(checkout)) == sorted(titles_of(*STAGED))

@@ -240,3 +240,16 @@ def test_the_compatibility_table_has_every_patch_and_says_how_each_cell_is_known
         for row in cells.values()
         for cell in row
     )
+
+
+@needs_source
+def test_widths_are_not_mixed_where_the_refusals_that_guard_them_are_unsupported(copy):
+    copy.rename("is_mla", "has_latent_attention")
+    found = status(copy, untested=True)
+    assert found["admission"].state is found["mixed_widths"].state is State.UNSUPPORTED
+
+
+@needs_source
+def test_a_renamed_local_does_not_hide_the_pipeline_fault(copy):
+    copy.rename("finished_ctx_reqs", "last_chunks")
+    assert status(copy, untested=True)["pipeline_reuse"].state is not State.NOT_NEEDED
