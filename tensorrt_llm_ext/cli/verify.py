@@ -13,6 +13,7 @@ import json
 import signal
 import sys
 from pathlib import Path
+from typing import Any
 
 from .generate import positive
 
@@ -33,9 +34,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    if importlib.util.find_spec("tensorrt_llm") is None:
-        raise ModuleNotFoundError("No module named 'tensorrt_llm'", name="tensorrt_llm")
-    if args.json:
+    if not args.json:
+        _require_tensorrt_llm()  # before the slow imports, when there is no report to write
+    else:
         args.json.open("a").close()  # a bad path should not cost a whole run
 
     from ..verify import report
@@ -43,18 +44,30 @@ def run(args: argparse.Namespace) -> int:
     from ..verify.reference import Reference
     from ..verify.session import Session
 
-    for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the ranks are ended
-        signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    reference = Reference(args.model)
-    with contextlib.closing(
-        Session(Setup(args.model, args.tp, args.pp, args.deadline), reference)
-    ) as session:
-        print(report.heading(session), flush=True)
-        results = []
-        for result in session.results():
-            results.append(result)
-            print(report.row(result), flush=True)
+    setup = Setup(args.model, args.tp, args.pp, args.deadline)
+    try:
+        _require_tensorrt_llm()
+        for ending in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that the ranks are ended
+            signal.signal(ending, lambda number, _: sys.exit(128 + number))
+        with contextlib.closing(Session(setup, Reference(args.model))) as session:
+            print(report.heading(session), flush=True)
+            results = []
+            for result in session.results():
+                results.append(result)
+                print(report.row(result), flush=True)
+    except BaseException as error:  # an earlier run's report must not pass for this one's
+        _write(args.json, report.error_as_data(setup, error))
+        raise
+    _write(args.json, report.as_data(session, results))
     print(report.ending(results))
-    if args.json:
-        args.json.write_text(json.dumps(report.as_data(session, results), indent=2) + "\n", "utf-8")
     return 0 if report.succeeded(results) else 1
+
+
+def _require_tensorrt_llm() -> None:
+    if importlib.util.find_spec("tensorrt_llm") is None:
+        raise ModuleNotFoundError("No module named 'tensorrt_llm'", name="tensorrt_llm")
+
+
+def _write(file: Path | None, data: dict[str, Any]) -> None:
+    if file:
+        file.write_text(json.dumps(data, indent=2) + "\n", "utf-8")

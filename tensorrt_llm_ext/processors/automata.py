@@ -30,6 +30,22 @@ class Automaton:
         self.highest_token = int(self.tokens.max(initial=0))
         self._arrays = (self.offsets, self.tokens, self.targets, self.accepting)
         self._digest = digest or hashlib.sha256(b"".join(array.tobytes() for array in self._arrays)).digest()
+        #: The last answer of `stopping_at`; None stands for this automaton itself.
+        self._last_cut: tuple[tuple[int, ...], Automaton | None] = ((), None)
+
+    def stopping_at(self, ending_ids: tuple[int, ...]) -> Automaton:
+        """Without the edges on which one of these tokens would end the answer before it is complete."""
+        known, cut = self._last_cut
+        if known != ending_ids:
+            edges = np.flatnonzero(np.isin(self.tokens, ending_ids))
+            early = edges[~self.accepting[self.targets[edges]]]
+            cut = None
+            if len(early):
+                offsets = self.offsets - np.searchsorted(early, self.offsets)
+                tokens, targets = np.delete(self.tokens, early), np.delete(self.targets, early)
+                cut = Automaton(offsets, tokens, targets, self.accepting)
+            self._last_cut = (ending_ids, cut)
+        return cut or self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared_automaton, (self._digest, self._arrays)
@@ -154,7 +170,7 @@ def _trie(sequences: list[list[int]]) -> Automaton:
 class _Walking(Rule):
     def __init__(self, automaton: Automaton, context: Context) -> None:
         check_in_vocabulary(automaton.highest_token, context)
-        self._automaton = automaton
+        self._automaton = automaton = automaton.stopping_at(context.ending_ids)
         self._end = np.array([end_id(context)] if automaton.accepting.any() else [], dtype=np.int64)
         # Indexing a memoryview gives plain integers, several times faster than NumPy's scalars.
         self._offsets, self._tokens = automaton.offsets.data, automaton.tokens.data

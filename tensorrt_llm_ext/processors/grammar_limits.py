@@ -13,6 +13,8 @@ MAX_NESTING = 100
 MAX_NESTING_THROUGH_REFERENCES = 1_500
 #: Summed over `minItems` and `maxItems`, which llguidance unrolls.
 MAX_ARRAY_BOUNDS = 50_000
+#: Summed over a schema's objects. The engine's loop waits while they compile, and many more overwhelm it.
+MAX_PROPERTIES = 2_000
 
 _STRING = r'"(?:[^"\\\n]|\\.)*"?'
 # Brackets, after whatever may hold a bracket that does not count.
@@ -68,6 +70,22 @@ def _nesting(lexemes: list[str], kind: str) -> tuple[int, int]:
     return deepest, sum(references.values())
 
 
+def _count_properties(text: str) -> int:
+    if '"properties"' not in text:
+        return 0
+    count, previous = 0, ""
+    holds_names = [False]  # per open bracket
+    for lexeme in _JSON_LEXEME.findall(text):
+        if lexeme in ("[", "{"):
+            holds_names.append(previous == '"properties"' and lexeme == "{" and not holds_names[-1])
+        elif lexeme not in ("]", "}"):
+            count += holds_names[-1]
+        elif len(holds_names) > 1:
+            holds_names.pop()
+        previous = lexeme
+    return count
+
+
 def _check_totals(text: str, levels: int, kind: str) -> None:
     if levels > MAX_NESTING_THROUGH_REFERENCES:
         raise ValueError(
@@ -78,3 +96,5 @@ def _check_totals(text: str, levels: int, kind: str) -> None:
         raise ValueError(
             f"the {kind}'s minItems and maxItems add up to {bounds:,.0f}; the limit is {MAX_ARRAY_BOUNDS:,}"
         )
+    if (properties := _count_properties(text)) > MAX_PROPERTIES:
+        raise ValueError(f"the {kind} has {properties:,} properties; the limit is {MAX_PROPERTIES:,}")

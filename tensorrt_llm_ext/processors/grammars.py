@@ -79,6 +79,8 @@ def guide(guided: Any, backend: str | None = None) -> Recipe | None:
     if guided.structural_tag is not None:
         raise ValueError(
             "structural_tag is served only at beam width 1, by TensorRT-LLM with "
-            "guided_decoding_backend='xgrammar'; use json, regex or grammar"
+            "guided_decoding_backend='xgrammar'. A server with a reasoning parser (--reasoning_parser, or a "
+            "gpt-oss model) turns response_format into a structural_tag: configure that backend for width 1; "
+            "with beams it is not available"
         )
     return None

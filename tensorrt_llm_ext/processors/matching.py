@@ -39,19 +39,26 @@ class Compiler:
             n_vocab=max(vocab_size, max(tokenizer.get_vocab().values()) + 1),
             eos_token=fallback_end_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id,
         )
-        #: A matcher at the grammar's start, to be copied.
-        self.compiled = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._outcome = functools.lru_cache(_CACHED_GRAMMARS)(self._compile)
+
+    def compiled(self, source: Source) -> Any:
+        """A matcher at the grammar's start, to be copied."""
+        outcome = self._outcome(source)
+        if isinstance(outcome, str):
+            raise RuleError(f"it does not compile: {outcome}")
+        return outcome
 
     def _compile(self, source: Source) -> Any:
+        """A matcher, or the reason why there is none: a failure is cached too, since clients retry."""
         from llguidance import LLMatcher
 
         try:
             matcher = LLMatcher(self.tokenizer, _definition(source), log_level=0)
-        except ValueError as error:
-            raise RuleError(f"it does not compile: {_brief(str(error))}") from None
-        if matcher.is_error():
-            raise RuleError(f"it does not compile: {_brief(matcher.get_error())}")
-        return matcher
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # a panic in llguidance is no `Exception`
+            return _brief(str(error))
+        return _brief(matcher.get_error()) if matcher.is_error() else matcher
 
 
 _compilers: weakref.WeakKeyDictionary[Vocabulary, dict[int, Compiler]] = weakref.WeakKeyDictionary()

@@ -3,7 +3,6 @@ renormalised after them."""
 
 from __future__ import annotations
 
-import math
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 
 from .edits import Edits
 from .rule import Context, History, Move, Recipe, Rule, Scores
-from .tokens import Ban, Bias
+from .tokens import MAX_SHIFT, Ban, Bias
 
 #: The fields that `penalties` reads.
 FIELDS = (
@@ -26,6 +25,8 @@ FIELDS = (
     "min_tokens",
 )
 _NO_NGRAM_LIMIT = 1 << 30  # upstream's spelling of "unset"
+#: The most that `repetition_penalty` may scale a score by, either way. An overflow would fail a whole batch.
+_MAX_SCALE = 1e6
 
 
 def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
@@ -36,9 +37,7 @@ def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
     recipes: list[Recipe] = []
     if params.embedding_bias is not None:
         recipes.append(EmbeddingBias(params.embedding_bias))
-    repetition = _number(params, "repetition_penalty", 1)
-    if repetition <= 0:
-        raise ValueError(f"repetition_penalty must be above 0, got {repetition}")
+    repetition = _number(params, "repetition_penalty", 1, 1 / _MAX_SCALE, _MAX_SCALE)
     if repetition != 1:
         recipes.append(Repetition(repetition))
     presence, frequency = _number(params, "presence_penalty", 0), _number(params, "frequency_penalty", 0)
@@ -58,10 +57,12 @@ def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
     return recipes
 
 
-def _number(params: Any, name: str, neutral: float) -> float:
+def _number(
+    params: Any, name: str, neutral: float, low: float = -MAX_SHIFT, high: float = MAX_SHIFT
+) -> float:
     value = getattr(params, name)
-    if value is not None and not (isinstance(value, numbers.Real) and math.fabs(value) < 1e30):
-        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    if value is not None and not (isinstance(value, numbers.Real) and low <= float(value) <= high):
+        raise ValueError(f"{name} must be a finite number from {low:g} to {high:g}, got {value!r}")
     return neutral if value is None else float(value)
 
 

@@ -14,6 +14,8 @@ from .token_ids import as_ids, as_list, check_in_vocabulary, encode
 
 #: Up to this many places a step join the batch's edits. More stay on the device, at one kernel a request.
 _MOST_BATCHED = 4096
+#: The most that a bias or a penalty may add or subtract. Scaled or summed, it still fits in float32.
+MAX_SHIFT = 1e20
 
 
 class Ban(Recipe):
@@ -100,6 +102,15 @@ class Bias(Recipe):
             self._values = vector.ravel()[self._ids]
         if not (self._values < np.inf).all():
             raise ValueError(f"{self.name} must not hold NaN or +inf")
+        # float32's own extremes are the usual way to say "as much as possible".
+        utmost = np.abs(self._values) == np.finfo(np.float32).max
+        self._values[utmost] = np.sign(self._values[utmost]) * MAX_SHIFT
+        extreme = self._values[np.isfinite(self._values) & (np.abs(self._values) > np.float32(MAX_SHIFT))]
+        if len(extreme):
+            raise ValueError(
+                f"{self.name} must hold values from {-MAX_SHIFT:g} to {MAX_SHIFT:g}, or -inf to ban a token, "
+                f"got {extreme[0]:g}"
+            )
 
     def bind(self, context: Context) -> Rule:
         check_in_vocabulary(self._ids.max(initial=0), context)

@@ -12,6 +12,7 @@ from typing import Any
 
 from .. import __version__
 from .cases import CASES
+from .engine import Setup
 from .session import Result, Session
 
 _PACKAGES = ("torch", "transformers", "triton", "llguidance", "xgrammar", "mpi4py")
@@ -61,20 +62,43 @@ def as_data(session: Session, results: list[Result]) -> dict[str, Any]:
             "dtype": _dtype(session),
             "tolerance": reference.tolerance,
             "gpus": host.pop("gpus"),
-            "platform": platform.platform(),
-            "environment": {name: text for name, text in os.environ.items() if name.startswith("TLLM_EXT_")},
+            **_surroundings(),
         },
-        "versions": {
-            "tensorrt_llm_ext": __version__,
-            **host,
-            "python": platform.python_version(),
-            **{package: _version(package) for package in _PACKAGES},
-        },
+        "versions": _versions(host),
         "patches": {
             name: {"state": finding.state.value, "reason": finding.reason}
             for name, finding in session.states.items()
         },
         "cases": [{**dataclasses.asdict(result), "outcome": result.outcome.lower()} for result in results],
+    }
+
+
+def error_as_data(setup: Setup, error: BaseException) -> dict[str, Any]:
+    """For a run that did not reach its end, as when TensorRT-LLM won't load."""
+    return {
+        "succeeded": False,
+        "error": f"{type(error).__name__}: {error}",
+        "log": getattr(error.__cause__, "log", ""),
+        "setup": {**dataclasses.asdict(setup), **_surroundings()},
+        "versions": _versions({"tensorrt_llm": _version("tensorrt_llm")}),
+        "patches": {},
+        "cases": [],
+    }
+
+
+def _surroundings() -> dict[str, Any]:
+    return {
+        "platform": platform.platform(),
+        "environment": {name: text for name, text in os.environ.items() if name.startswith("TLLM_EXT_")},
+    }
+
+
+def _versions(host: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "tensorrt_llm_ext": __version__,
+        **host,
+        "python": platform.python_version(),
+        **{package: _version(package) for package in _PACKAGES},
     }
 
 

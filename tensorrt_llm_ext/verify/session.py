@@ -38,7 +38,7 @@ class Session:
         try:
             self.states, self.host = self._process.call(setup.start_deadline, in_engine.describe)
         except EngineError as error:
-            raise OSError(f"tensorrt_llm can't be loaded: {error}") from None
+            raise OSError(f"tensorrt_llm can't be loaded: {error}") from error
         except BaseException:
             self.close()
             raise

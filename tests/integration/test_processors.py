@@ -266,6 +266,17 @@ def test_a_processor_that_does_not_pickle_is_refused_at_submit(engines, host):
     oracle.assert_matches("llama", at_each_width(), engines.get(host).call(submit))
 
 
+def test_a_lambda_is_refused_even_by_a_worker_in_the_same_process(engines, trtllm_host):
+    """Upstream's loop pickles requests for its broadcast even on one rank, and dies if it can't."""
+
+    def submit(llm):
+        return generate(llm, [Request([1, 2], logits_processor=lambda *args: None), *at_each_width()])
+
+    refused, *others = engines.get(trtllm_host).call(submit)
+    assert "<lambda> can't be pickled" in refused.error
+    oracle.assert_matches("llama", at_each_width(), others)
+
+
 def test_a_processor_that_a_worker_cannot_unpickle_fails_alone(engines, trtllm_host):
     def submit(llm):
         return generate(llm, [Request([1, 2], logits_processor=samples.LostInTransit()), *at_each_width()])

@@ -5,6 +5,7 @@ import json
 import math
 import pickle
 import random
+import types
 
 import llguidance
 import numpy as np
@@ -16,7 +17,7 @@ from tensorrt_llm_ext import processors as p
 from tensorrt_llm_ext.beams import news
 from tensorrt_llm_ext.beams.options import SearchOptions
 from tensorrt_llm_ext.beams.search import Search
-from tensorrt_llm_ext.processors import forking, matching, penalties, step, tokens
+from tensorrt_llm_ext.processors import forking, grammars, matching, penalties, step, tokens
 from tensorrt_llm_ext.processors.chain import Chain
 from tensorrt_llm_ext.processors.plan import Plan, as_recipe
 from tensorrt_llm_ext.vocabulary import Vocabulary
@@ -339,6 +340,15 @@ def chained_grammar(links):
     return "start: r0\n" + "".join(f'r{i}: "x" r{i + 1}\n' for i in range(links)) + f'r{links}: "y"'
 
 
+def wide_schema(properties):
+    names = ["properties", *(f"p{i}" for i in range(1, properties))]
+    return {"type": "object", "properties": {name: {"type": "null"} for name in names}}
+
+
+def fields(**values):
+    return penalties.penalties(types.SimpleNamespace(**dict.fromkeys(penalties.FIELDS) | values))
+
+
 def nested_schema(levels):
     schema = {}
     for _ in range(levels - 1):
@@ -354,6 +364,15 @@ def nested_schema(levels):
         (lambda: p.Ban([1.5]), "token ids"),
         (lambda: p.Ban([[]]), "empty"),
         (lambda: p.Bias({1: math.nan}), "NaN"),
+        (lambda: p.Bias({1: 1e38}), r"Bias .* to 1e\+20"),
+        (lambda: fields(embedding_bias=[0, -1e38]), r"embedding_bias .* from -1e\+20"),
+        (lambda: fields(repetition_penalty=1e-40), "repetition_penalty .* from 1e-06"),
+        (lambda: fields(repetition_penalty=1e29), r"repetition_penalty .* to 1e\+06"),
+        (lambda: fields(presence_penalty=1e29), r"presence_penalty .* to 1e\+20"),
+        (lambda: fields(frequency_penalty=-1e29), r"frequency_penalty .* from -1e\+20"),
+        (lambda: p.JsonSchema(wide_schema(2001)), "2,001 properties; the limit is 2,000"),
+        (lambda: p.JsonSchema({"anyOf": [wide_schema(1500)] * 2}), "3,000 properties"),
+        (lambda: p.Grammar("start: %json " + json.dumps(wide_schema(2001))), "2,001 properties"),
         (lambda: p.Allow([]), "at least one"),
         (lambda: p.Choice([]), "at least one"),
         (lambda: p.Choice("yes"), "must be a list"),
@@ -383,8 +402,50 @@ def test_what_is_just_within_the_limits_compiles(vocabulary):
     for processor in (
         p.JsonSchema(nested_schema(100)),
         p.JsonSchema(chained_schema(299)),
+        p.JsonSchema(wide_schema(2000)),
         p.JsonSchema(json.dumps({"const": "[" * 500})),
         p.Grammar(chained_grammar(1490)),
         p.Regex("(" * 100 + "a" + ")" * 100 + r"\([(]" * 200),
     ):
         assert Beams([processor], 1, vocabulary).allowed()[0]
+
+
+@pytest.mark.parametrize(("sign", "repetition"), [(1, 1e-6), (-1, 1e6)])
+def test_the_most_extreme_penalties_together_leave_scores_finite(sign, repetition):
+    bias = torch.zeros(SIZE)
+    bias[5] = sign * torch.finfo(torch.float32).max
+    shifts = dict.fromkeys(("presence_penalty", "frequency_penalty"), -sign * 1e20)
+    row = Beams(fields(embedding_bias=bias, repetition_penalty=repetition, **shifts), 1).edited()[0]
+    assert row.isfinite().all() and row[5].item() == pytest.approx(sign * 1e26, rel=1e-4)
+    assert bias[5].abs() == torch.finfo(torch.float32).max
+
+
+def test_a_stop_token_may_only_complete_a_choice():
+    choice = p.Choice([[3, 4, 5], [3, 6], [7, 4]])
+    for ending_ids, after_three in (((END, 4), [6]), ((END,), [4, 6]), ((), [4, 6]), ((END, 4), [6])):
+        beams = Beams([choice], 2, ending_ids=ending_ids)
+        beams.move([(0, 3), (0, 7)])
+        assert beams.allowed() == [after_three, [4]]
+
+
+def test_a_choice_that_only_a_stop_token_continues_is_flagged():
+    beams = Beams([p.Choice([[3, 4, 5]])], 1, ending_ids=(END, 4))
+    beams.move([(0, 3)])
+    assert step.check(beams.edited(), [(beams.chain, 0)])[1].tolist() == [False, True]
+
+
+def test_a_grammar_that_does_not_compile_is_tried_once(vocabulary, monkeypatch):
+    tried, definition = [], matching._definition
+    monkeypatch.setattr(matching, "_definition", lambda source: tried.append(source) or definition(source))
+    for _ in range(2):
+        failures = step.run(torch.zeros(1, SIZE), [(Beams([p.Regex("(never")], 1, vocabulary).chain, 0)])
+        assert "does not compile" in failures[0] and "unclosed group" in failures[0]
+    assert len(tried) == 1
+
+
+def test_a_refused_structural_tag_names_the_reasoning_parser():
+    guided = types.SimpleNamespace(
+        json_object=False, json=None, regex=None, grammar=None, structural_tag="{}"
+    )
+    with pytest.raises(ValueError, match=r"xgrammar.*--reasoning_parser.*response_format.*with beams"):
+        grammars.guide(guided)

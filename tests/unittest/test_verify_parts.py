@@ -1,12 +1,15 @@
 """The parts of `verify` that need no TensorRT-LLM: its cases, its judge and its deadlines."""
 
 import copy
+import json
+import signal
 import time
 from dataclasses import replace
 
 import psutil
 import pytest
 
+from tensorrt_llm_ext import __version__, cli
 from tensorrt_llm_ext.overlay.plan import all_patches
 from tensorrt_llm_ext.scheduling.admission import Capacity
 from tensorrt_llm_ext.verify import report
@@ -110,3 +113,21 @@ def test_a_lost_engine_is_ended_with_its_ranks(seconds, code, words):
     else:
         pytest.fail("the rank lives on")
     assert not process.alive
+
+
+def test_the_report_says_why_tensorrt_llm_did_not_load(tmp_path, monkeypatch):
+    def fail(*args):
+        raise EngineError("libnvinfer.so is missing", "the engine's output")
+
+    monkeypatch.setattr("tensorrt_llm_ext.cli.verify._require_tensorrt_llm", lambda: None)
+    monkeypatch.setattr("tensorrt_llm_ext.verify.reference.Reference", lambda model: None)
+    monkeypatch.setattr(EngineProcess, "__init__", lambda self: None)
+    monkeypatch.setattr(EngineProcess, "call", fail)
+    monkeypatch.setattr(signal, "signal", lambda *args: None)
+    file = tmp_path / "report.json"
+    file.write_text('{"succeeded": true}')
+    assert cli.main(["verify", "--model", "any", "--json", str(file)]) != 0
+    data = json.loads(file.read_text())
+    assert data["succeeded"] is False and data["versions"]["tensorrt_llm_ext"] == __version__
+    assert "can't be loaded: libnvinfer.so is missing" in data["error"]
+    assert data["log"] == "the engine's output"
