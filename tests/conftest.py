@@ -5,7 +5,12 @@ pytest.register_assert_rewrite("tests.harness")
 from tests.harness import hosts  # noqa: E402
 from tests.harness.engines import EnginePool  # noqa: E402
 
-pytest_plugins = ["tests.harness.fork", "tests.harness.summary", "tests.harness.waives"]
+pytest_plugins = [
+    "tests.harness.fork",
+    "tests.harness.order",
+    "tests.harness.summary",
+    "tests.harness.waives",
+]
 
 RANKS = {
     "tp2": {"tensor_parallel_size": 2},
@@ -33,20 +38,17 @@ def pytest_generate_tests(metafunc):
             metafunc.parametrize(name, [host for host in hosts.present(candidates) if host in chosen])
 
 
-def pytest_collection_modifyitems(items):
-    """Ranks run one engine at a time, so tests of one layout follow one another."""
-
-    def layout(item):
-        return item.callspec.params.get("ranks", "") if hasattr(item, "callspec") else ""
-
-    items.sort(key=layout)
-
-
 @pytest.fixture(scope="session")
 def engines():
     pool = EnginePool()
     yield pool
     pool.close()
+
+
+@pytest.fixture(autouse=True)
+def _pause_unused_engines(engines):
+    yield
+    engines.pause_unused()
 
 
 @pytest.fixture(params=DEFAULT_RANKS)

@@ -63,8 +63,9 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         self._samples_here: bool = engine.mapping.is_last_pp_rank()
         self._next_results: StepResults | None = None
         if self.max_beam_width > 1:
-            table = engine.cache_indirection_attention  # [batch, max width, max length]
-            self.searcher = BeamSearcher(plain.max_num_sequences, *table.shape[1:], table.device)
+            table = engine.cache_indirection_attention
+            _, max_width, max_len = table.shape
+            self.searcher = BeamSearcher(plain.max_num_sequences, max_width, max_len, table.device)
             self._device_state = SampleStateTensors(new_tokens=self.searcher.state.tokens[None])
             if self._samples_here:
                 self.searcher.warm_up(torch.float32)  # upstream's models return float32 logits

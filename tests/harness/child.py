@@ -69,11 +69,7 @@ def serve(connection):
     while message := cloudpickle.loads(connection.recv_bytes()):
         spec, function, args = message
         try:
-            if spec is None:
-                reply = (True, engines.shut_down())
-            else:
-                reply = (True, function(engines.get(spec), *args))
-            payload = cloudpickle.dumps(reply)
+            payload = cloudpickle.dumps((True, function(engines.get(spec), *args)))
         except Exception:
             payload = cloudpickle.dumps((False, traceback.format_exc()))
         connection.send_bytes(payload)

@@ -64,7 +64,7 @@ class EnginePool:
     def __init__(self):
         self._embedded = {}
         self._children = {}
-        self._busy = None
+        self._used = set()
 
     def get(self, host, model="llama", *, overlay=True, disable=(), env=None, spawn=False, **arguments):
         """`arguments` go to `LLM(...)`, with dicts for its config classes.
@@ -86,12 +86,16 @@ class EnginePool:
 
     def call(self, spec, function, args, deadline):
         child = None if spec.host == "embedded" else self._child(spec)
-        if self._busy not in (None, child) and self._busy.alive:
-            self._busy.call(None, None, ())  # waiting ranks spin, and would slow every other test down
-        self._busy = child if spec.ranks > 1 else None
+        self._used.add(child)
         return (
             child.call(spec, function, args, deadline) if child else function(self._embedded_llm(spec), *args)
         )
+
+    def pause_unused(self):
+        """Waiting ranks poll, and would slow every other test down. Call between tests."""
+        for child in set(self._children.values()) - self._used:
+            child.pause()
+        self._used.clear()
 
     def discard(self, spec):
         if child := self._children.pop(_child_key(spec), None):

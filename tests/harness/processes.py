@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -73,6 +74,12 @@ def end(process):
     process.wait()
 
 
+def _send(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Child:
     """A running `tests.harness.child`."""
 
@@ -84,6 +91,7 @@ class Child:
         self._listener.listen()
         self._listener.settimeout(0.2)
         self._connection = None
+        self._paused = []
         self._ranks = ranks or 1
         argv = [sys.executable, "-m", "tests.harness.child", address, "overlay" if overlay else "plain"]
         if ranks:
@@ -100,7 +108,16 @@ class Child:
     def alive(self):
         return self._process.poll() is None
 
+    def pause(self):
+        """Stops it and its ranks until the next call."""
+        if self.alive and not self._paused:
+            root = psutil.Process(self._process.pid)
+            self._paused = [root, *root.children(recursive=True)]
+            _send(self._paused, signal.SIGSTOP)
+
     def call(self, spec, function, args, deadline=DEADLINE):
+        _send(reversed(self._paused), signal.SIGCONT)
+        self._paused = []
         message, limit = cloudpickle.dumps((spec, function, args)), time.monotonic() + deadline
         log_start = self._log.stat().st_size
         try:
