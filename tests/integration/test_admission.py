@@ -153,15 +153,22 @@ def padding_widths(llm):
     return [1] if engine.cuda_graph_runner.padding_dummy_request else []
 
 
-@pytest.mark.parametrize("max_beam_width", [1, 2])
-def test_padding_gives_way_to_a_request_that_needs_the_whole_cache(trtllm_host, engines, max_beam_width):
-    graphs = {"batch_sizes": [1, 4], "enable_padding": True}
-    arguments = {"max_seq_len": 512, "kv_cache_config": {"max_tokens": 256}, "cuda_graph_config": graphs}
-    engine = engines.get(trtllm_host, max_beam_width=max_beam_width, **arguments)
+@pytest.mark.parametrize(
+    ("width", "max_seq_len", "cache", "hog"),
+    # A graph of beams is padded only if the cache holds a request of the full length beside the others.
+    [(1, 512, 256, long(0, 250, 1, 6)), (2, 96, 192, long(0, 7, 2, 80))],
+    ids=["plain", "beams"],
+)
+def test_padding_gives_way_to_a_request_that_needs_the_whole_cache(
+    trtllm_host, engines, width, max_seq_len, cache, hog
+):
+    graphs = {"batch_sizes": [2], "enable_padding": True}
+    arguments = {"max_seq_len": max_seq_len, "kv_cache_config": {"max_tokens": cache}}
+    engine = engines.get(trtllm_host, max_beam_width=width, cuda_graph_config=graphs, **arguments)
     small = [long(seed, 7, 1) for seed in range(3)]
-    assert_served(engine, [*small, long(0, 250, 1, 6), *small])
+    assert_served(engine, [*small, hog, *small])
     assert_served(engine, small)
-    assert engine.call(padding_widths) == list(range(1, max_beam_width + 1))
+    assert engine.call(padding_widths) == list(range(1, width + 1))
 
 
 GREEDY_POLICY = {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "max_beam_width": 4}
