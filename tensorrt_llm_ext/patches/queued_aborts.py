@@ -8,9 +8,12 @@ _EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 
 PATCH = Patch(
     name="queued_aborts",
-    fault="A request that is aborted while it waits in the queue is never answered, and its caller hangs.",
+    fault=(
+        "A request that is aborted in the queue is never answered, and one aborted between prefill chunks "
+        "leaves blocks that were never computed for other prompts to reuse."
+    ),
     report="none known",
-    remove_when="the executor answers a request that it cancels in its waiting queue",
+    remove_when="the executor answers what it cancels in its queue, and stores only computed blocks",
     requires=("beam_sampler",),
     relies_on=(
         Seam(
@@ -35,3 +38,10 @@ def handle_canceled_requests(original: Callable[..., Any], executor: Any) -> Any
     if executor.canceled_req_ids and trtllm.sampler.sampler_of(executor):
         trtllm.queued_aborts.activate_aborted(executor)
     return original(executor)
+
+
+@PATCH.wraps(f"{_EXECUTOR}._try_cancel_request", ("request",))
+def try_cancel_request(original: Callable[..., Any], executor: Any, request: Any) -> bool:
+    if trtllm.sampler.sampler_of(executor) and trtllm.queued_aborts.owes_blocks(executor, request):
+        return False  # the executor tries again after the next pass
+    return original(executor, request)

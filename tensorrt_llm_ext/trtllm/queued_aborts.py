@@ -1,4 +1,4 @@
-"""Gets an answer to a request that is aborted before it has become active."""
+"""Aborts that come before a request generates: in the queue, or between the chunks of its prefill."""
 
 from __future__ import annotations
 
@@ -23,6 +23,15 @@ def activate_aborted(executor: Any) -> None:
     for request in executor.active_requests:
         if (request.parent_request_id if request.is_child else request.py_request_id) in aborted:
             _fill_in_results(request, executor.model_engine.model.config)
+
+
+def owes_blocks(executor: Any, request: LlmRequest) -> bool:
+    """The cache offers all of a prompt's blocks for reuse after its first chunk, so the rest must follow."""
+    return (
+        executor.enable_kv_cache_reuse
+        and request.is_context_init_state
+        and not request.is_first_context_chunk
+    )
 
 
 def _fill_in_results(request: LlmRequest, config: Any) -> None:
