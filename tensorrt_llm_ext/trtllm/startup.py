@@ -43,12 +43,15 @@ def could_be_outgrown(engine: Any, cache: Any, batch_size: int, length: int) -> 
     Attention sizes its launch by the length at capture. A full batch leaves no room for a longer request,
     but a smaller batch that is padded up to this graph does.
     """
+    if not hasattr(engine, "memory_is_measured"):  # these graphs are only weighed, on a smaller cache
+        return False
     longest = min(engine.max_seq_len, cache.max_seq_len)
     return engine.cuda_graph_runner.config.cuda_graph_padding_enabled and batch_size > 1 and length < longest
 
 
 def fit_estimation_requests(creator: Any, executor: Any) -> None:
     """Narrows the requests that measure memory, if at `max_beam_width` they would wait for ever."""
+    executor.model_engine.memory_is_measured = True
     longest = max(len(request.input_token_ids) for request in creator._dummy_reqs)
     width = executor.capacity.widest(longest, 1)
     if width < creator._max_beam_width:
