@@ -9,13 +9,14 @@ The model is a Llama with seeded random weights. All requests are submitted at o
 
 import argparse
 import contextlib
-import itertools
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
@@ -24,8 +25,9 @@ import numpy as np
 import torch
 import transformers
 
+from tensorrt_llm_ext.scheduling import rotation
 from tests.harness import hosts, models
-from tests.harness.engines import EnginePool
+from tests.harness.engines import Engine, EnginePool
 from tests.harness.requests import Request, generate
 
 LIMITS = {
@@ -48,6 +50,7 @@ ENGINES = {
     "ours": {"env": UNCHECKED},
     "ours, max_beam_width=1": {"env": UNCHECKED, "max_beam_width": 1},
     "ours, graphs at all widths": {"env": UNCHECKED | {"TLLM_EXT_GRAPH_WIDTHS": "1,2,3,4,5,6,7,8"}},
+    "ours, riding in width 8": {"env": UNCHECKED | {"TLLM_EXT_RIDE_WIDTHS": "8"}},
 }
 
 
@@ -81,13 +84,9 @@ def at_width_8(width):
     return {"width": 8, "n": width}
 
 
-def riding(width):
-    """In the widest pass, with the spare beams dead."""
-    return {"width": 8, "n": width, "beam_width_array": [width]}
-
-
-def serve(llm, requests, plain_prompts, plain_turns=1):
-    """Requests per second. For the plain ones, in ms: median latency, median and p99 gap between tokens."""
+def serve(llm, requests, plain_prompts, most_plain_passes):
+    """Requests per second. In ms: the wide and the plain ones' median latency, and the plain ones' median and
+    p99 gap between tokens."""
     executor, times = llm._executor.engine, {}
     update = executor._update_requests
 
@@ -99,27 +98,20 @@ def serve(llm, requests, plain_prompts, plain_turns=1):
 
     with (
         mock.patch.object(executor, "_update_requests", timed_update),
-        more_plain_turns(executor, plain_turns),
+        mock.patch("tensorrt_llm_ext.scheduling.rotation.MOST_PLAIN_PASSES", most_plain_passes),
     ):
         start = time.perf_counter()
         answers = generate(llm, requests)
         seconds = time.perf_counter() - start
     assert all(len(answer.tokens[0]) == 32 for answer in answers)
-    plain = [seen for request, seen in times.items() if tuple(request.get_tokens(0)[:32]) in plain_prompts]
+    plain, wide = [], []
+    for request, seen in times.items():
+        (plain if tuple(request.get_tokens(0)[:32]) in plain_prompts else wide).append(seen)
     gaps = np.concatenate([np.diff(seen) for seen in plain]) * 1e3
-    latency = statistics.median(seen[-1] - start for seen in plain) * 1e3
-    return len(requests) / seconds, latency, *np.percentile(gaps, [50, 99])
-
-
-def more_plain_turns(executor, count):
-    """Tries a rotation that gives width 1 `count` passes for each wide one."""
-    if count == 1:
-        return contextlib.nullcontext()
-    rotation, turns = executor.scheduler.micro_batch_scheduler._rotation, itertools.cycle(range(count + 1))
-    choose = rotation.choose
-    return mock.patch.object(
-        rotation, "choose", lambda ready: 1 if next(turns) > 1 and 1 in ready else choose(ready)
-    )
+    latencies = [
+        statistics.median([seen[-1] - start for seen in kind] or [0]) * 1e3 for kind in (wide, plain)
+    ]
+    return len(requests) / seconds, *latencies, *np.percentile(gaps, [50, 99])
 
 
 def reserved_mib(llm):
@@ -143,16 +135,23 @@ def start_engines(stack, host, folder):
     return engines
 
 
+class Row(NamedTuple):
+    engine: Engine
+    #: Spells a width as the fields of a request.
+    run_as: Callable = own_width
+    most_plain_passes: int = rotation.MOST_PLAIN_PASSES
+
+
 def compare(title, widths, rows, runs=3):
-    """`rows` maps a label to (engine, how a width is spelt, plain turns). They take turns, run by run."""
+    """`rows` maps labels to `Row`s. They take turns, run by run."""
     found = {label: [] for label in rows}
     for _ in range(1 + runs):
-        for label, (engine, run_as, turns) in rows.items():
-            found[label].append(engine.call(serve, *traffic(widths, run_as), turns))
-    print(f"\n{title:44}{'requests/s':>12}{'plain: latency ms':>19}{'gap ms':>9}{'p99 gap':>9}")
+        for label, row in rows.items():
+            found[label].append(row.engine.call(serve, *traffic(widths, row.run_as), row.most_plain_passes))
+    print(f"\n{title:32}{'requests/s':>12}{'wide ms':>9}{'plain ms':>10}{'gap ms':>9}{'p99 gap':>9}")
     for label, results in found.items():
-        rate, latency, gap, worst = np.median(results[1:], axis=0)
-        print(f"{label:44}{rate:12.1f}{latency:19.0f}{gap:9.1f}{worst:9.1f}")
+        rate, wide, plain, gap, worst = np.median(results[1:], axis=0)
+        print(f"{label:32}{rate:12.1f}{wide:9.0f}{plain:10.0f}{gap:9.1f}{worst:9.1f}", flush=True)
 
 
 def main():
@@ -167,23 +166,18 @@ def main():
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         save_model(folder, args.layers)
         engines = start_engines(stack, args.host, folder)
-        ours, all_graphs = engines["ours"], engines["ours, graphs at all widths"]
-        variants = {
-            "upstream: all at width 8": (engines["upstream, width 8"], at_width_8, 1),
-            "ours": (ours, own_width, 1),
-            "ours, 3 plain passes to a wide one": (ours, own_width, 3),
-            "ours, all riding in width 8": (ours, riding, 1),
+        rows = {
+            "upstream, width 8": Row(engines["upstream, width 8"], at_width_8),
+            "ours": Row(engines["ours"]),
         }
-        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), variants)
-        variants |= {
-            "ours, beams riding in width 8": (ours, lambda w: riding(w) if w > 1 else own_width(w), 1),
-            "ours, graphs at all widths": (all_graphs, own_width, 1),
+        alternating = {"ours, strictly alternating": Row(engines["ours"], most_plain_passes=1)}
+        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), rows | alternating)
+        rows |= {
+            name: Row(engines[name]) for name in ("ours, graphs at all widths", "ours, riding in width 8")
         }
-        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), variants)
+        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), rows)
         names = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
-        compare(
-            "plain only", [1] * args.requests, {name: (engines[name], own_width, 1) for name in names}, 15
-        )
+        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in names}, 15)
 
 
 if __name__ == "__main__":

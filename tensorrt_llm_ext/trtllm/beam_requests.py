@@ -30,7 +30,22 @@ def with_search_options(request: Any, executor: Any) -> Any:
     except (TypeError, ValueError) as error:
         counts["refusals"] += 1
         raise RequestError(str(error)) from error
-    return envelope.enclose(request, options, best_of=width, **dict.fromkeys(_NOT_NATIVE))
+    rows = _rows_in_a_pass(request, width, executor)
+    return envelope.enclose(request, options, best_of=rows, **dict.fromkeys(_NOT_NATIVE))
+
+
+def _rows_in_a_pass(request: Any, width: int, executor: Any) -> int:
+    """The width of the passes that a search of this width runs in. Nothing reads its spare rows."""
+    passes = getattr(executor.model_engine, "width_passes", None)
+    wider = next((rows for rows in passes.ride_widths if rows >= width), width) if passes else width
+    params, capacity = request.sampling_params, getattr(executor, "capacity", None)
+    if wider == width or capacity is None or params.additional_model_outputs:  # these have a column per row
+        return width
+    try:
+        capacity.max_new_tokens(len(request.prompt_token_ids), params.max_tokens, wider)
+    except ValueError:  # it fits at its own width only
+        return width
+    return wider
 
 
 def _check_against_vocabulary(request: Any, model: Any) -> None:

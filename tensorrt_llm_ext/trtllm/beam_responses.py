@@ -20,7 +20,7 @@ def finish(request: LlmRequest) -> None:
     """Completes a request whose search is done."""
     search = request.py_search
     pool = search.trellis.pool
-    for beam in range(search.options.width):
+    for beam in range(request.sampling_config.beam_width):
         hypothesis = pool[min(beam, len(pool) - 1)]
         request.set_finished_reason(_reason(search, hypothesis.ending, hypothesis.last_token), beam)
     request.state = LlmRequestState.GENERATION_COMPLETE

@@ -18,6 +18,7 @@ from ..telemetry import counts, logger
 from ..versions import adapters
 from .failures import end_with_error
 from .launch_values import value_faults
+from .sampler import rows_of
 from .width_passes import pass_width
 
 Fault = tuple[LlmRequest, str]
@@ -91,10 +92,9 @@ class LaunchGuard:
 
         longest, slots = self.longest if width == 1 else self.longest_beam, self.most_slots[0]
         for request in generating:
-            length, search = attended_length(request, lagging), getattr(request, "py_search", None)
-            if (own_width := search.options.width if search else 1) != width:
+            if (own_width := rows_of(request)) != width:
                 yield request, f"it has {own_width} beams, but the indirection table is packed for {width}"
-            elif length > longest[0]:
+            elif (length := attended_length(request, lagging)) > longest[0]:
                 yield request, _exceeds(length, "positions", longest)
             elif request.py_seq_slot >= slots:
                 yield request, _exceeds(request.py_seq_slot + 1, "slots", self.most_slots)
@@ -157,7 +157,8 @@ class LaunchGuard:
 
 def attended_length(request: LlmRequest, lagging: bool) -> int:
     """The positions that a generation request reads. `lagging`: the last pass's tokens are not yet in."""
-    return request.max_beam_num_tokens + (lagging and request.py_batch_idx is not None)
+    # The sampler adds a token to all beams at once, so the first stands for them all.
+    return request.get_num_tokens(0) + (lagging and request.py_batch_idx is not None)
 
 
 def _exceeds(needed: int, unit: str, limit: tuple[int, str]) -> str:

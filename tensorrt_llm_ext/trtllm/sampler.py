@@ -88,6 +88,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             room = max(1, self.max_seq_len - request.py_prompt_len)
             max_new_tokens = min(request.py_max_new_tokens, room)
             request.py_search = Search(options, request.py_prompt_len, max_new_tokens, self.vocabulary)
+            request.py_spare_rows = config.beam_width - options.width  # above 0 if it rides in wider passes
 
     def validate_request(self, request: LlmRequest) -> None:
         """Called only by versions whose samplers have this method."""
@@ -195,7 +196,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         for request, search, tokens in zip(requests, searches, step.tokens(), strict=True):
             if search is None:
                 continue
-            request.add_new_tokens(tokens)
+            request.add_new_tokens(tokens + [0] * request.py_spare_rows)
             request.py_decoding_iter += 1
             if search.failure:
                 self._end_with_error(request, f"Request {request.py_request_id} failed: {search.failure}")
@@ -247,6 +248,12 @@ def sampler_of(executor: Any) -> MixedWidthSampler | None:
     """Our sampler, if the executor has it. Anything else, such as the C++ executor, is left alone."""
     sampler = getattr(executor, "sampler", None)
     return sampler if isinstance(sampler, MixedWidthSampler) else None
+
+
+def rows_of(request: LlmRequest) -> int:
+    """The width of the passes that it generates in. Quicker than asking the native request."""
+    search = getattr(request, "py_search", None)
+    return search.options.width + request.py_spare_rows if search else 1
 
 
 def _has_beams(batch: ScheduledRequests) -> bool:

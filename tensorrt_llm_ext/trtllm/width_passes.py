@@ -16,12 +16,21 @@ from .swap import Swapped
 
 def graph_widths(max_beam_width: int) -> set[int]:
     """The widths that get CUDA graphs. Others run eagerly: each costs start-up time and memory."""
-    setting = os.environ.get("TLLM_EXT_GRAPH_WIDTHS")
-    if setting is None:
-        return {1, max_beam_width}
+    if "TLLM_EXT_GRAPH_WIDTHS" in os.environ:
+        return _listed_widths("TLLM_EXT_GRAPH_WIDTHS", max_beam_width)
+    return {1, max_beam_width, *ride_widths(max_beam_width)}
+
+
+def ride_widths(max_beam_width: int) -> list[int]:
+    """The widths whose passes take narrower beam requests too, ascending."""
+    return sorted(_listed_widths("TLLM_EXT_RIDE_WIDTHS", max_beam_width))
+
+
+def _listed_widths(variable: str, max_beam_width: int) -> set[int]:
+    setting = os.environ.get(variable, "")
     words = [word.strip() for word in setting.split(",") if word.strip()]
     if not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise ValueError(f"TLLM_EXT_GRAPH_WIDTHS must list positive integers, such as 1,4,8; got {setting!r}")
+        raise ValueError(f"{variable} must list positive integers, such as 1,4,8; got {setting!r}")
     return {width for width in map(int, words) if width <= max_beam_width}
 
 
@@ -44,6 +53,7 @@ class WidthPasses:
 
     def __init__(self, engine: Any) -> None:
         self._graph_widths = graph_widths(engine.max_beam_width)
+        self.ride_widths = ride_widths(engine.max_beam_width)
         #: By width: the batch sizes that have a graph, ascending, and the request that pads up to them.
         self.graph_sizes: dict[int, list[int]] = {}
         self.padding_requests: dict[int, Any] = {}

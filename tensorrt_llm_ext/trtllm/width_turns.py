@@ -7,6 +7,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..scheduling.rotation import WidthRotation
+from .sampler import rows_of
 
 
 class RotatingScheduler:
@@ -17,17 +18,16 @@ class RotatingScheduler:
         self._rotation = WidthRotation()
 
     def schedule(self, active_requests: list[LlmRequest], inflight_request_ids: Any) -> Any:
-        ready: set[int] = set()
+        ready: list[int] = []
         widths: list[int | None] = []  # None for a request that may join any pass
         for request in active_requests:
-            search = getattr(request, "py_search", None)
-            width, state = search.options.width if search else 1, request.state
+            width, state = rows_of(request), request.state
             generates = state == LlmRequestState.GENERATION_IN_PROGRESS
             widths.append(width if generates else None)
             # A plain prompt claims a turn too, or a wide pass that fills the token budget would keep it out.
             claims_turn = generates or (width == 1 and state == LlmRequestState.CONTEXT_INIT)
-            if claims_turn and width not in ready and request.py_request_id not in inflight_request_ids:
-                ready.add(width)
+            if claims_turn and request.py_request_id not in inflight_request_ids:
+                ready.append(width)
         if ready:
             chosen = self._rotation.choose(ready)
             active_requests = [
