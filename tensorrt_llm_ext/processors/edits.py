@@ -8,13 +8,20 @@ import numpy as np
 import torch
 
 _BANNED = -torch.inf
+#: Sending a batch's edits to a GPU takes the host as long as launching about this many kernels.
+_KERNELS_PER_UPLOAD = 4
+#: Up to this size CUDA copies from ordinary memory without waiting for the stream.
+_ASYNC_FROM_PAGEABLE_BYTES = 64 * 1024
 
 
 def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
     on_host = torch.from_numpy(values)
     if device.type == "cpu":
         return on_host
-    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
+    if device.type == "cuda" and values.nbytes > _ASYNC_FROM_PAGEABLE_BYTES:
+        on_host = torch.empty_like(on_host, pin_memory=True)
+        on_host.numpy()[...] = values  # torch's own copy would wake its threads, which can take milliseconds
+    return on_host.to(device, non_blocking=True)
 
 
 def is_host_float32(logits: torch.Tensor) -> bool:
@@ -28,11 +35,14 @@ class Edits:
     A place is an int64 index into the flattened logits: row × vocabulary size + token.
     """
 
-    def __init__(self, logits: torch.Tensor) -> None:
+    def __init__(self, logits: torch.Tensor, requests: int | None = None) -> None:
+        """`requests`: how many will edit these logits, if that is known."""
         #: [rows, vocab], contiguous. A rule that can't be batched edits its rows here directly.
         self.logits = logits
         self.vocab_size = logits.shape[1]
         self._on_host = logits.numpy() if is_host_float32(logits) else None
+        #: Whether a rule that can do without an upload is quicker with a kernel of its own.
+        self.is_few = self._on_host is None and requests is not None and requests <= _KERNELS_PER_UPLOAD
         self._clear()
 
     def _clear(self) -> None:
@@ -88,7 +98,8 @@ class Edits:
         for penalty, parts in self._scalings.items():
             index = self._joined(parts)
             scores = flat.gather(0, index)
-            flat.scatter_(0, index, torch.where(scores < 0, scores * penalty, scores / penalty))
+            pick = torch.minimum if penalty > 1 else torch.maximum  # by the sign, in one kernel
+            flat.scatter_(0, index, pick(scores * penalty, scores / penalty))
         if self._kept:
             rows, places = zip(*self._kept, strict=True)
             index = self._joined(places)

@@ -21,7 +21,7 @@ def run(logits: torch.Tensor, jobs: Sequence[Job]) -> dict[int, str]:
     if not torch.is_inference_mode_enabled():  # the logits may have been made in that mode
         with torch.inference_mode():
             return run(logits, jobs)
-    edits = Edits(logits.contiguous())
+    edits = Edits(logits.contiguous(), len(jobs))
     work, stages = [], 0
     for chain, row in jobs:
         if chain.failure is None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -121,16 +122,18 @@ class _Biasing(Rule):
     def __init__(self, ids: np.ndarray, values: np.ndarray, context: Context) -> None:
         self._ids = ids
         self.most_banned = int(np.isinf(values).sum())
-        self._on_device = None
-        if len(ids) * context.beam_width > _MOST_BATCHED:
-            vector = np.zeros(context.vocab_size, dtype=np.float32)
-            vector[ids] = values
-            self._on_device = upload(vector, context.device)
-        else:
-            self._values = np.tile(values, context.beam_width)
+        self._context = context
+        self._is_large = len(ids) * context.beam_width > _MOST_BATCHED
+        self._values = values if self._is_large else np.tile(values, context.beam_width)
+
+    @functools.cached_property
+    def _on_device(self) -> torch.Tensor:
+        vector = np.zeros(self._context.vocab_size, dtype=np.float32)
+        vector[self._ids] = self._values[: len(self._ids)]
+        return upload(vector, self._context.device)
 
     def edit(self, edits: Edits, rows: range) -> None:
-        if self._on_device is not None:
+        if self._is_large or edits.is_few:
             edits.view(rows).add_(self._on_device)
         else:
             places = edits.places(rows, self._ids)
@@ -193,5 +196,11 @@ class _Forcing(Rule):
             self.most_banned = 0
 
     def edit(self, edits: Edits, rows: range) -> None:
-        if len(self._remaining):
+        if not len(self._remaining):
+            return
+        if edits.is_few:
+            token = self._remaining.item(0)
+            for others in (slice(token), slice(token + 1, None)):
+                edits.logits[rows.start : rows.stop, others].fill_(-torch.inf)
+        else:
             edits.keep_only(rows, edits.places(rows, self._remaining[:1]))

@@ -42,8 +42,8 @@ def as_rows(value: Any, name: str, hidden_size: int) -> torch.Tensor:
 
 def check_finite(copy: torch.Tensor, given: torch.Tensor, name: str) -> None:
     """`copy` is `given` in the model's dtype, where a finite value may have overflowed."""
-    # The extremes carry any NaN or infinity, and finding them allocates nothing.
-    if not len(copy) or torch.stack(torch.aminmax(copy)).isfinite().all():
+    # A sum carries any NaN or infinity, and is several times quicker to get. It may also overflow.
+    if copy.sum().isfinite() or copy.isfinite().all():
         return
     row, column = (~copy.isfinite()).nonzero()[0].tolist()
     value = given[row, column].double()

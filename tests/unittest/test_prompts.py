@@ -37,6 +37,12 @@ def hashes(prompt):
     return [span_hash(span) for span in resolve(prompt).rows.spans()]
 
 
+def test_finite_rows_are_taken_though_their_sum_overflows():
+    rows = torch.full((4, 8), 6e4, dtype=torch.float16)
+    resolved = resolve_prompt(mixed_prompt(rows), ModelInput(10, 8, torch.float16))
+    assert torch.equal(resolved.rows.values, rows)
+
+
 def test_parts_come_in_any_order_and_form():
     first, second = rows(2), rows(1, seed=1)
     token_ids, resolved = resolve(
