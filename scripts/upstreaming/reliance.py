@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tensorrt_llm_ext.overlay import Patch, Seam, SourceTree
-from tensorrt_llm_ext.overlay.plan import all_patches
+from tensorrt_llm_ext.overlay.plan import Plan, all_patches
 from tensorrt_llm_ext.overlay.source import Function, bound_by
 from tensorrt_llm_ext.overlay.tested import file_hash, fingerprint, step_functions
 from tensorrt_llm_ext.versions import layouts
 
+from .draft import first_line
 from .modules import OURS, closure
 
 _NOT_UPSTREAM = ("torch.", "np.", "field", "dataclass")
@@ -47,7 +48,8 @@ def make_record(package: Path, forks: Iterable[SourceTree]) -> dict[str, Any]:
     }
     used = {patch.name: reliance(patch, tree) for patch in patches}
     imports = {target for entry in used.values() for target in entry["imports"]}
-    modules = {Seam(target).module for target in step | seams | imports}
+    lines = probed_lines(package)
+    modules = {Seam(target).module for target in step | seams | imports} | lines.keys()
     version = re.search(r'__version__ = "(.*)"', (package / "version.py").read_text())
     return {
         "version": version[1] if version else "the tested version",
@@ -55,7 +57,23 @@ def make_record(package: Path, forks: Iterable[SourceTree]) -> dict[str, Any]:
         "files": {module: file_hash(tree, module) for module in modules},
         "functions": functions,
         "step": sorted(step),
+        "lines": lines,
     }
+
+
+def probed_lines(package: Path) -> dict[str, dict[str, list[int]]]:
+    """By module and name, the first and last line of all that the probes look for; none if it is absent."""
+    lines: dict[str, dict[str, list[int]]] = defaultdict(dict)
+
+    class Noting(SourceTree):
+        def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
+            node = super()._find_in(module, path)
+            if self.file(module):
+                lines[module][".".join(path)] = [first_line(node), node.end_lineno] if node else []
+            return node
+
+    Plan(Noting(package), all_patches(), set(), untested=True).status()
+    return lines
 
 
 def reliance(patch: Patch, tree: SourceTree) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from pathlib import Path
@@ -15,6 +16,7 @@ from .patch import Finding, State
 from .plan import VERIFY, Plan, all_patches
 from .report import Status
 from .source import SourceTree
+from .tested import IndexedTree
 
 UPSTREAM = "tensorrt_llm"
 
@@ -61,11 +63,17 @@ def _attach(upstream: ModuleType) -> None:
     with _lock:
         if not _wanted or _status is not None:
             return
+        # Syntax trees and modules are millions of objects and no garbage. Walking them doubles the time.
+        collecting = gc.isenabled()
+        gc.disable()
         try:
-            _status = _apply_all(SourceTree(Path(upstream.__path__[0])))
+            _status = _apply_all(IndexedTree(Path(upstream.__path__[0])))
         except BaseException:
             uninstall()
             raise
+        finally:
+            if collecting:
+                gc.enable()
 
 
 def _apply_all(tree: SourceTree) -> Status:

@@ -2,7 +2,7 @@
 
 A function can keep its name, its parameters and every field that it uses, and still mean something else.
 So `versions/tested.json` holds a hash of each function that a patch's tokens depend on, beside the names that
-each patch's modules take from upstream. `scripts/record_upstream.py` writes it.
+each patch's modules take from upstream and the lines of each seam. `scripts/record_upstream.py` writes it.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ import hashlib
 import importlib.resources
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from .. import versions
@@ -26,6 +27,34 @@ _NO_BEHAVIOUR = ("annotation", "returns", "type_comment", "kind", "ctx")
 @functools.cache
 def record() -> dict[str, Any]:
     return json.loads(importlib.resources.files(versions).joinpath("tested.json").read_bytes())
+
+
+class IndexedTree(SourceTree):
+    """Parses only a definition's own lines where the file is the tested one. Whole files take seconds."""
+
+    def __init__(self, package: Path) -> None:
+        super().__init__(package)
+        self._tested_lines = functools.cache(self._lines_if_tested)
+        self._parse_lines = functools.cache(self._parse_statement)
+
+    def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
+        span = record()["lines"].get(module, {}).get(".".join(path))
+        if span is None or not self._tested_lines(module):
+            return super()._find_in(module, path)
+        return self._parse_lines(module, *span) if span else None
+
+    def _lines_if_tested(self, module: str) -> list[bytes]:
+        path = self.file(module)
+        text = self.read(path) if path else b""
+        return text.splitlines(keepends=True) if _short_hash(text) == record()["files"].get(module) else []
+
+    def _parse_statement(self, module: str, first: int, last: int) -> ast.AST:
+        text = b"".join(self._tested_lines(module)[first - 1 : last])
+        if not text[:1].isspace():
+            return ast.parse(text).body[0]
+        (owner,) = ast.parse(b"class Owner:\n" + text).body
+        assert isinstance(owner, ast.ClassDef)
+        return owner.body[0]
 
 
 class Comparison:

@@ -54,6 +54,9 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
 #: Seams that serve the RPC and Ray orchestrators. Version 1.1 has neither, and there they are passed over.
 ORCHESTRATOR_SEAMS = ("executor.rpc", "executor.executor:GenerationExecutor.create")
 
+#: Modules that take seconds to import, and that most processes never do. They are wrapped when they load.
+LOADED_ON_DEMAND = ("serve.",)
+
 #: What shows that a tree has a patch's fix: our in-place edit, or upstream's own fix. A patch that is staged
 #: with a module of decorators is known by that module.
 FIXED = {

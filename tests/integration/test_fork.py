@@ -66,7 +66,7 @@ def test_the_overlay_on_top_wraps_nothing(monkeypatch):
     script = """
 import tensorrt_llm_ext, tensorrt_llm
 print("states:", sorted({finding.state.value for finding in tensorrt_llm_ext.status().values()}))
-print("wrapped:", tensorrt_llm_ext.overlay.installer._ledger._originals)
+print("wrapped:", tensorrt_llm_ext.overlay.installer._ledger._reversals)
 """
     code, output = run_python("source", ["-c", script], env={"TLLM_EXT_STRICT": "1"})
     assert code == 0, output

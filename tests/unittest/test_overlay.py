@@ -1,5 +1,6 @@
 """The patch machinery, on a toy package. The real patches are tested on upstream, in tests/integration."""
 
+import importlib
 import subprocess
 import sys
 import textwrap
@@ -110,6 +111,24 @@ def test_a_patch_that_fails_halfway_sets_nothing(overlay, monkeypatch):
     monkeypatch.delattr(engine, "name")  # still in the source, so only applying finds out
     overlay(patch)
     assert states() == {"double": State.UNSUPPORTED}
+    assert engine().add(1, 2) == 3
+
+
+@pytest.mark.parametrize(("uninstalled", "answer"), [(False, 6), (True, 3)])
+def test_the_server_is_wrapped_only_once_something_imports_it(overlay, tmp_path, uninstalled, answer):
+    (folder := tmp_path / installer.UPSTREAM / "serve").mkdir()
+    (folder / "server.py").write_text(TOY)
+    patch = Patch("server", "fault", "report", "never")
+    patch.wraps("serve.server:Engine.add")(lambda original, *args: 2 * original(*args))
+    overlay(patch)
+    assert states() == {"server": State.APPLIED}
+    name = f"{installer.UPSTREAM}.serve.server"
+    assert name not in sys.modules
+    if uninstalled:
+        installer.uninstall()
+    engine = importlib.import_module(name).Engine
+    assert engine().add(1, 2) == answer
+    installer.uninstall()
     assert engine().add(1, 2) == 3
 
 

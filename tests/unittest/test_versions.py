@@ -9,7 +9,7 @@ import pytest
 from scripts.upstreaming.reliance import make_record
 from tensorrt_llm_ext.overlay import SourceTree, State
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
-from tensorrt_llm_ext.overlay.tested import fingerprint, record
+from tensorrt_llm_ext.overlay.tested import IndexedTree, fingerprint, record
 from tensorrt_llm_ext.versions import layouts
 from tests.harness import hosts, sources
 from tests.harness.sources import EXECUTOR
@@ -62,6 +62,25 @@ def test_the_record_has_all_that_the_patches_use_of_upstream():
     ]
     assert not unrecorded, "run scripts/record_upstream.py"
     assert {"py_seq_slot", "cum_log_probs"} <= set(derived["patches"]["beam_sampler"]["names"])
+
+
+@needs_source
+def test_the_recorded_lines_give_the_same_definitions_as_whole_files():
+    indexed, whole = (kind(hosts.source_root() / "tensorrt_llm") for kind in (IndexedTree, Tree))
+    indexed.parse = lambda module: indexed.file(module) and pytest.fail(f"{module} is parsed whole")
+    for module, spans in record()["lines"].items():
+        for name in spans:
+            assert fingerprint(indexed.find(f"{module}:{name}")) == fingerprint(
+                whole.find(f"{module}:{name}")
+            )
+    assert not Plan(indexed, all_patches(), set(), untested=False).status().named(State.UNSUPPORTED)
+
+
+@needs_source
+def test_the_recorded_lines_are_not_used_on_a_changed_file(copy):
+    copy.replace(EXECUTOR + "py_executor.py", (r"def _schedule\(", "def _plan("))
+    found = Plan(IndexedTree(copy.package), all_patches(), set(), untested=True).status()
+    assert "_schedule is missing" in found["skipped_steps"].reason
 
 
 def test_the_tables_name_patches_and_seams_that_exist():
