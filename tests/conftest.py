@@ -1,9 +1,14 @@
+import gc
+
 import pytest
 
 pytest.register_assert_rewrite("tests.harness")
 
 from tests.harness import hosts  # noqa: E402
 from tests.harness.engines import EnginePool  # noqa: E402
+from tests.standin.importer import RARE_COLLECTIONS  # noqa: E402
+
+gc.set_threshold(*RARE_COLLECTIONS)
 
 pytest_plugins = [
     "tests.harness.fork",

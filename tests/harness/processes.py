@@ -14,7 +14,7 @@ from pathlib import Path
 import cloudpickle
 import psutil
 
-from . import fork
+from . import fork, warm
 from .hosts import ROOT
 from .ranks import whereabouts
 
@@ -39,6 +39,7 @@ def launch_line(host, argv, ranks=None, spawns=False):
         from tests.standin import launch
 
         command, env = launch.command(argv, ranks=ranks, spawns=spawns), launch.environment()
+        env |= warm.environment()
         if host == "fork":
             env = fork.environment(env)
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [env.get("PYTHONPATH"), str(ROOT)]))
@@ -68,7 +69,7 @@ def run(host, argv, ranks=None, spawns=False, env=None, deadline=DEADLINE):
 def end(process):
     """Kills a process and all that it started. mpirun puts its ranks in process groups of their own."""
     if process.poll() is None:
-        for member in [*psutil.Process(process.pid).children(recursive=True), process]:
+        for member in reversed(warm.family(process.pid)):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()
     process.wait()
@@ -111,8 +112,7 @@ class Child:
     def pause(self):
         """Stops it and its ranks until the next call."""
         if self.alive and not self._paused:
-            root = psutil.Process(self._process.pid)
-            self._paused = [root, *root.children(recursive=True)]
+            self._paused = warm.family(self._process.pid)
             _send(self._paused, signal.SIGSTOP)
 
     def call(self, spec, function, args, deadline=DEADLINE):

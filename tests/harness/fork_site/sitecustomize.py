@@ -9,7 +9,7 @@ import sys
 from importlib.util import module_from_spec, spec_from_file_location, spec_from_loader
 from pathlib import Path
 
-from tests.standin import activate
+from tests.standin import activate, handover
 
 STAGED = ("beams", "processors", "prompts", "scheduling", "telemetry", "transfer", "trtllm", "vocabulary")
 
@@ -31,6 +31,7 @@ class ForkCopies:
         sys.modules[module.__name__] = importlib.import_module(name.replace(".trtllm", ".serving"))
 
 
+handover.hand_over()
 activate()
 spec = spec_from_file_location("tensorrt_llm_ext", Path(__file__).parents[3] / "tensorrt_llm_ext/__init__.py")
 package = sys.modules[spec.name] = module_from_spec(spec)
