@@ -2,7 +2,9 @@ import gc
 
 import pytest
 
-pytest.register_assert_rewrite("tests.harness")
+pytest.register_assert_rewrite(
+    "tests.harness", "tests.integration.embedded_engines", "tests.unittest.moving_beams"
+)
 
 from tests.harness import hosts  # noqa: E402
 from tests.harness.engines import EnginePool  # noqa: E402

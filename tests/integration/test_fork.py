@@ -55,10 +55,32 @@ def test_the_pull_requests_tests_for_one_rank():
     run_the_pull_requests_tests("-m", "not gpu2")
 
 
-def test_the_pull_requests_tests_for_two_ranks(request):
+@pytest.fixture
+def on_request(request):
     if "fork" not in (request.config.getoption("host") or ()):
-        pytest.skip("spawns ranks for each test, so it runs only with --host fork")
+        pytest.skip("starts many processes, so it runs only with --host fork")
+
+
+def test_the_pull_requests_tests_for_two_ranks(on_request):
     run_the_pull_requests_tests("-m", "gpu2")
+
+
+def test_each_commit_imports_by_itself(on_request, tmp_path):
+    script = """
+import importlib, sys, tensorrt_llm
+assert tensorrt_llm.__file__.startswith(sys.argv[1])
+for module in sys.argv[2:]:
+    importlib.import_module(module)
+"""
+    fork.git(tmp_path, "clone", "--quiet", "--shared", fork.root(), checkout := tmp_path / "checkout")
+    for commit in fork.git(checkout, "rev-list", "--reverse", "base..").split():
+        fork.git(checkout, "checkout", "--quiet", commit)
+        files = fork.git(checkout, "diff", "--name-only", "base", "--", "tensorrt_llm").split()
+        modules = [file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files]
+        code, output = run_python(
+            "fork", ["-c", script, checkout, *modules], env={"TRTLLM_SOURCE": str(checkout)}
+        )
+        assert modules and code == 0, output
 
 
 def test_the_overlay_on_top_wraps_nothing(monkeypatch):

@@ -19,7 +19,8 @@ import psutil
 #: Libraries alone: nothing here may start MPI, a thread, or a part of what is tested.
 PRELOADED = """torch torch._dynamo transformers.modeling_utils torch._inductor.compile_fx
     transformers.processing_utils transformers.models.llama.modeling_llama
-    transformers.models.auto.tokenization_auto aiohttp fastapi openai.types.chat openai.types.responses""".split()  # noqa: SIM905
+    transformers.models.auto.tokenization_auto aiohttp fastapi openai.types.chat
+    openai.types.responses""".split()  # noqa: SIM905
 
 
 def serve(folder):
