@@ -183,3 +183,15 @@ def august_2026(root):
         copy.write(f"{EXECUTOR}{name}/{name}.py", text)
         copy.write(f"{EXECUTOR}{name}/__init__.py", _LAZY_PACKAGE.format(name))
     return copy
+
+
+def pass_postprocess_errors_on(copy):
+    """As later postprocess workers do: a failed request's response joins the batch as it is."""
+    copy.replace(
+        "executor/postproc_worker.py",
+        (r"^from \.utils import ", r"\g<0>ErrorResponse, "),
+        (
+            r"^( +)client_id = inp\.rsp\.client_id\n",
+            r"\g<0>\1if type(inp.rsp) is ErrorResponse:\n\1    return batch.append(inp.rsp)\n",
+        ),
+    )

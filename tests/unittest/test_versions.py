@@ -8,8 +8,9 @@ import pytest
 
 from scripts.upstreaming.reliance import make_record
 from tensorrt_llm_ext.overlay import SourceTree, State
+from tensorrt_llm_ext.overlay.indexed import IndexedTree
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
-from tensorrt_llm_ext.overlay.tested import IndexedTree, fingerprint, record
+from tensorrt_llm_ext.overlay.tested import fingerprint, record
 from tensorrt_llm_ext.versions import layouts
 from tests.harness import hosts, sources
 from tests.harness.sources import EXECUTOR
@@ -170,6 +171,13 @@ def test_the_august_2026_layout_attaches_on_request(tmp_path):
     assert status(copy)["pinned_inputs"].state is State.ALREADY_UPSTREAM
     # There, the sampler's inner TorchSampler would lose its flag without that patch.
     assert status(copy, True, ["single_step_greedy"])["beam_sampler"].state is State.DISABLED
+
+
+@needs_source
+def test_a_postprocess_worker_that_passes_errors_on_is_left_alone(copy):
+    assert status(copy)["postprocess_workers"].state is State.APPLIED
+    sources.pass_postprocess_errors_on(copy)
+    assert status(copy).named(State.ALREADY_UPSTREAM) == ["postprocess_workers"]
 
 
 @needs_source
