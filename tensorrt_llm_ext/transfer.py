@@ -2,7 +2,21 @@
 
 from typing import Any
 
+import numpy as np
 import torch
+
+#: Up to this size CUDA copies from ordinary memory without waiting for the stream.
+_ASYNC_FROM_PAGEABLE_BYTES = 64 * 1024
+
+
+def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
+    on_host = torch.from_numpy(values)
+    if device.type == "cpu":
+        return on_host
+    if device.type == "cuda" and values.nbytes > _ASYNC_FROM_PAGEABLE_BYTES:
+        on_host = torch.empty_like(on_host, pin_memory=True)
+        on_host.numpy()[...] = values  # torch's own copy would wake its threads, which can take milliseconds
+    return on_host.to(device, non_blocking=True)
 
 
 def to_device(values: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:

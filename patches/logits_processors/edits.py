@@ -8,13 +8,13 @@ PREPARE_PARAMS = "llmapi.llm:BaseLLM._prepare_sampling_params"
 EDITS = [
     InPlace(
         "prepare_sampling_params",
-        "fc050aff99d6",
+        "36fc50d05ab4",
         [
             Returning(
                 PREPARE_PARAMS,
                 "sampling_params",
                 """
-                sampling_params = serving.processing_requests.with_packed_processors(
+                sampling_params = serving.processing_submit.with_packed_processors(
                     sampling_params, self)
                 """,
             ),

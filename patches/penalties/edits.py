@@ -6,13 +6,13 @@ PREPARE_PARAMS = "llmapi.llm:BaseLLM._prepare_sampling_params"
 EDITS = [
     InPlace(
         "prepare_sampling_params",
-        "21495fa4641d",
+        "386f0978be3b",
         [
             Returning(
                 PREPARE_PARAMS,
                 "sampling_params",
                 """
-                sampling_params = serving.processing_requests.with_bad_word_ids(
+                sampling_params = serving.processing_submit.with_bad_word_ids(
                     sampling_params, self)
                 """,
             ),

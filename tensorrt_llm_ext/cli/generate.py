@@ -98,6 +98,8 @@ def positive(text: str) -> int:
 def _constraint(args: argparse.Namespace) -> Any:
     from ..processors import Choice, JsonSchema, Regex
 
+    if args.json_schema is not None or args.regex is not None:
+        import llguidance  # noqa: F401 - its absence is told now, with the extra that brings it
     if args.json_schema is not None:
         return JsonSchema(files.read_schema(args.json_schema))
     if args.choices is not None:

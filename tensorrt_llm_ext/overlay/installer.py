@@ -11,12 +11,12 @@ from types import ModuleType
 import wrapt
 
 from ..telemetry import warn_once
+from .indexed import IndexedTree
 from .ledger import Ledger
 from .patch import Finding, State
 from .plan import VERIFY, Plan, all_patches
 from .report import Status
 from .source import SourceTree
-from .tested import IndexedTree
 
 UPSTREAM = "tensorrt_llm"
 

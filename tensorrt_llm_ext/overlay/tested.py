@@ -13,7 +13,6 @@ import hashlib
 import importlib.resources
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from .. import versions
@@ -27,34 +26,6 @@ _NO_BEHAVIOUR = ("annotation", "returns", "type_comment", "kind", "ctx")
 @functools.cache
 def record() -> dict[str, Any]:
     return json.loads(importlib.resources.files(versions).joinpath("tested.json").read_bytes())
-
-
-class IndexedTree(SourceTree):
-    """Parses only a definition's own lines where the file is the tested one. Whole files take seconds."""
-
-    def __init__(self, package: Path) -> None:
-        super().__init__(package)
-        self._tested_lines = functools.cache(self._lines_if_tested)
-        self._parse_lines = functools.cache(self._parse_statement)
-
-    def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
-        span = record()["lines"].get(module, {}).get(".".join(path))
-        if span is None or not self._tested_lines(module):
-            return super()._find_in(module, path)
-        return self._parse_lines(module, *span) if span else None
-
-    def _lines_if_tested(self, module: str) -> list[bytes]:
-        path = self.file(module)
-        text = self.read(path) if path else b""
-        return text.splitlines(keepends=True) if _short_hash(text) == record()["files"].get(module) else []
-
-    def _parse_statement(self, module: str, first: int, last: int) -> ast.AST:
-        text = b"".join(self._tested_lines(module)[first - 1 : last])
-        if not text[:1].isspace():
-            return ast.parse(text).body[0]
-        (owner,) = ast.parse(b"class Owner:\n" + text).body
-        assert isinstance(owner, ast.ClassDef)
-        return owner.body[0]
 
 
 class Comparison:
@@ -108,12 +79,12 @@ def step_functions(tree: SourceTree, module: str) -> Iterator[str]:
 
 def file_hash(tree: SourceTree, module: str) -> str | None:
     path = tree.file(module)
-    return _short_hash(tree.read(path)) if path else None
+    return short_hash(tree.read(path)) if path else None
 
 
 def fingerprint(node: ast.AST | None) -> str:
     """Blind to layout, comments, docstrings and annotations, and the same under every version of Python."""
-    return _short_hash(" ".join(_tokens(node)).encode())
+    return short_hash(" ".join(_tokens(node)).encode())
 
 
 def _tokens(node: Any) -> Iterator[str]:
@@ -134,5 +105,5 @@ def _tokens(node: Any) -> Iterator[str]:
         yield ascii(node)
 
 
-def _short_hash(data: bytes) -> str:
+def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:12]

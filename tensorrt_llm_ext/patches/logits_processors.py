@@ -25,13 +25,13 @@ PATCH = Patch(
         Seam(f"{_REQUEST}:PyResult.append_context_logits", mentions=("_context_logits",)),
         Seam(f"{_REQUEST}:LogitsStorage.append", mentions=("_storage", "_logits_indices")),
     ),
-    modules=("sampler", "processing", "processing_requests"),
+    modules=("sampler", "processing", "processing_requests", "processing_submit"),
 )
 
 
 @PATCH.wraps("llmapi.llm:BaseLLM._prepare_sampling_params", ("sampling_params",))
 def prepare_sampling_params(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    return trtllm.processing_requests.with_packed_processors(original(llm, *args, **kwargs), llm)
+    return trtllm.processing_submit.with_packed_processors(original(llm, *args, **kwargs), llm)
 
 
 @PATCH.wraps("executor.base_worker:BaseWorker._enqueue_request", ("request",), ("logits_processor",))

@@ -44,7 +44,7 @@ PATCH = Patch(
             ("is_gen", "use_mrope", "max_beam_width"),
         ),
     ),
-    modules=("sampler", "swap", "width_outputs", "width_passes", "width_turns"),
+    modules=("requests", "sampler", "swap", "width_outputs", "width_passes", "width_turns"),
 )
 
 
@@ -78,7 +78,7 @@ def forward(
 ) -> Any:
     if not hasattr(engine, "width_passes"):
         return original(engine, scheduled_requests, *args, **kwargs)
-    width = trtllm.width_passes.pass_width(scheduled_requests)
+    width = trtllm.requests.pass_width(scheduled_requests)
     if width > 1 and (table := kwargs.get("cache_indirection_buffer")) is not None:
         kwargs["cache_indirection_buffer"] = table[:, :width]
     with engine.width_passes.graphs_at(engine, width):

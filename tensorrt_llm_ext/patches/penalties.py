@@ -31,13 +31,13 @@ PATCH = Patch(
             mentions=("bad", "bad_token_ids", "_bad_word_ids"),
         ),
     ),
-    modules=("sampler", "processing_requests"),
+    modules=("sampler", "processing_requests", "processing_submit"),
 )
 
 
 @PATCH.wraps("llmapi.llm:BaseLLM._prepare_sampling_params", ("sampling_params",))
 def prepare_sampling_params(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    return trtllm.processing_requests.with_bad_word_ids(original(llm, *args, **kwargs), llm)
+    return trtllm.processing_submit.with_bad_word_ids(original(llm, *args, **kwargs), llm)
 
 
 @PATCH.wraps("executor.base_worker:BaseWorker._enqueue_request", ("request",), ("embedding_bias",))

@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .edits import Edits, upload
+from ..transfer import upload
+from .edits import Edits
 from .protocol import write_back
 from .rule import Context, History, Move, Recipe, Rule, Scores
 

@@ -7,21 +7,11 @@ import functools
 import numpy as np
 import torch
 
+from ..transfer import upload
+
 _BANNED = -torch.inf
 #: Sending a batch's edits to a GPU takes the host as long as launching about this many kernels.
 _KERNELS_PER_UPLOAD = 4
-#: Up to this size CUDA copies from ordinary memory without waiting for the stream.
-_ASYNC_FROM_PAGEABLE_BYTES = 64 * 1024
-
-
-def upload(values: np.ndarray, device: torch.device) -> torch.Tensor:
-    on_host = torch.from_numpy(values)
-    if device.type == "cpu":
-        return on_host
-    if device.type == "cuda" and values.nbytes > _ASYNC_FROM_PAGEABLE_BYTES:
-        on_host = torch.empty_like(on_host, pin_memory=True)
-        on_host.numpy()[...] = values  # torch's own copy would wake its threads, which can take milliseconds
-    return on_host.to(device, non_blocking=True)
 
 
 def is_host_float32(logits: torch.Tensor) -> bool:
@@ -35,14 +25,13 @@ class Edits:
     A place is an int64 index into the flattened logits: row × vocabulary size + token.
     """
 
-    def __init__(self, logits: torch.Tensor, requests: int | None = None) -> None:
-        """`requests`: how many will edit these logits, if that is known."""
+    def __init__(self, logits: torch.Tensor, requests: int) -> None:
         #: [rows, vocab], contiguous. A rule that can't be batched edits its rows here directly.
         self.logits = logits
         self.vocab_size = logits.shape[1]
         self._on_host = logits.numpy() if is_host_float32(logits) else None
         #: Whether a rule that can do without an upload is quicker with a kernel of its own.
-        self.is_few = self._on_host is None and requests is not None and requests <= _KERNELS_PER_UPLOAD
+        self.is_few = self._on_host is None and requests <= _KERNELS_PER_UPLOAD
         self._clear()
 
     def _clear(self) -> None:

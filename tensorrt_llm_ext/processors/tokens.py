@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from .edits import Edits, upload
+from ..transfer import upload
+from .edits import Edits
 from .rule import Context, Move, Recipe, Rule
 from .token_ids import as_ids, as_list, check_in_vocabulary, encode
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from ..transfer import upload
+
 
 class Span(NamedTuple):
     """A run of embedded positions, with a token or an end of the prompt on either side."""
@@ -53,7 +55,7 @@ def embed_with_rows(
     not looked up. Rows on the host are copied for this pass alone, so the device holds none afterwards.
     """
     device = token_ids.device
-    places = _on(device, torch.from_numpy(np.concatenate([chunk.positions for chunk in chunks])))
+    places = upload(np.concatenate([chunk.positions for chunk in chunks]), device)
     safe_ids = token_ids.flatten().index_fill(0, places, 0).view(token_ids.shape)
     embeddings = embed(safe_ids).contiguous()  # [*token_ids.shape, hidden]
     flat = embeddings.view(-1, embeddings.shape[-1])
@@ -64,6 +66,6 @@ def embed_with_rows(
 
 def _on(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
     if device.type == "cuda" and tensor.is_cpu:
-        # A copy from pageable memory would wait for the stream.
+        # A copy of this size from pageable memory could wait for the stream.
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from ..beams.options import check_width
 
 _MORE_CACHE = "raise kv_cache_config.max_tokens or its free_gpu_memory_fraction"
+#: The most of the cache that a rider may take. More would keep other requests waiting for its spare rows.
+_RIDERS_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ class Capacity:
 
     def fits(self, prompt_len: int, new_tokens: int, width: int) -> bool:
         return self._shortage(prompt_len, new_tokens, width) is None
+
+    def has_room_to_ride(self, prompt_len: int, max_tokens: int, width: int) -> bool:
+        """Whether a request that fits at its own width may take the rows and blocks of this greater one."""
+        count = min(max_tokens, self.max_length - prompt_len)
+        return width <= self.max_num_tokens and all(
+            pool.blocks_needed(prompt_len, count, width) <= pool.blocks * _RIDERS_SHARE for pool in self.pools
+        )
 
     def widest(self, prompt_len: int, new_tokens: int) -> int:
         """The greatest width at which such a request is served, and at least 1."""

@@ -5,7 +5,6 @@ No other rank sees such a request, so the ranks can't disagree about it.
 
 from __future__ import annotations
 
-import copy
 from typing import Any
 
 from tensorrt_llm._torch.pyexecutor.resource_manager import KVCacheManager
@@ -14,8 +13,10 @@ from tensorrt_llm.executor.utils import RequestError
 from ..beams.options import beam_width
 from ..scheduling.admission import Capacity, Pool, prompt_too_long
 from ..telemetry import counts
-from . import beam_support
-from .reservations import PaddingLoan, ReservingScheduler
+from . import beam_support, envelope
+from .padding_loan import PaddingLoan
+from .refusals import refusing
+from .reservations import ReservingScheduler
 
 
 def attach(executor: Any, chunking: tuple[Any, int] | None) -> None:
@@ -44,19 +45,12 @@ def attach(executor: Any, chunking: tuple[Any, int] | None) -> None:
 def admitted(request: Any, capacity: Capacity) -> Any:
     """The `GenerationRequest` to enqueue in place of `request`. Raises `RequestError` if it can't run."""
     params = request.sampling_params
-    try:
+    with refusing():
         sequences = 1 if params.use_beam_search else params.best_of or params.n
         count = capacity.max_new_tokens(
             len(request.prompt_token_ids), params.max_tokens, beam_width(params), sequences
         )
-    except (TypeError, ValueError) as error:
-        counts["refusals"] += 1
-        raise RequestError(str(error)) from error
-    if params.max_tokens is None:
-        request = copy.copy(request)  # the caller's result reads the original
-        request.sampling_params = copy.copy(params)
-        request.sampling_params.max_tokens = count
-    return request
+    return envelope.changed(request, max_tokens=count) if params.max_tokens is None else request
 
 
 def explain_long_prompt(error: Exception, prompt_len: int, max_seq_len: int | None) -> None:

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tensorrt_llm.executor.utils import RequestError
-
 from ..beams.options import IGNORED_WITH_BEAMS, beam_width, check_logprob_counts, check_width, search_options
-from ..telemetry import counts
 from . import envelope
+from .refusals import refusing
 
 #: Kept from the native request. It refuses values that the search takes, such as a negative length penalty;
 #: and given a width per step, the scheduler would budget for that while the pass runs the full width.
@@ -18,7 +16,7 @@ _NOT_NATIVE = (*IGNORED_WITH_BEAMS, "length_penalty", "beam_search_diversity_rat
 def with_search_options(request: Any, executor: Any) -> Any:
     """The `GenerationRequest` to enqueue in place of `request`. Raises `RequestError` for a bad one."""
     params = request.sampling_params
-    try:
+    with refusing():
         _check_against_vocabulary(request, executor.model_engine.model)
         width = beam_width(params)
         if width == 1:
@@ -27,9 +25,6 @@ def with_search_options(request: Any, executor: Any) -> Any:
             return envelope.changed(request, beam_width_array=None) if has_array else request
         check_width(width, executor.sampler.max_beam_width)  # the engine's own changes with each pass
         options = search_options(params)
-    except (TypeError, ValueError) as error:
-        counts["refusals"] += 1
-        raise RequestError(str(error)) from error
     rows = _rows_in_a_pass(request, width, executor)
     return envelope.enclose(request, options, best_of=rows, **dict.fromkeys(_NOT_NATIVE))
 
@@ -41,11 +36,9 @@ def _rows_in_a_pass(request: Any, width: int, executor: Any) -> int:
     params, capacity = request.sampling_params, getattr(executor, "capacity", None)
     if wider == width or capacity is None or params.additional_model_outputs:  # these have a column per row
         return width
-    try:
-        capacity.max_new_tokens(len(request.prompt_token_ids), params.max_tokens, wider)
-    except ValueError:  # it fits at its own width only
-        return width
-    return wider
+    return (
+        wider if capacity.has_room_to_ride(len(request.prompt_token_ids), params.max_tokens, wider) else width
+    )
 
 
 def _check_against_vocabulary(request: Any, model: Any) -> None:

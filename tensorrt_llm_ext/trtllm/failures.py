@@ -8,6 +8,7 @@ from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestSta
 
 from ..telemetry import counts
 from ..versions import adapters
+from .requests import family_id
 
 
 def answer_failed(executor: Any, failed: list[tuple[LlmRequest, str]]) -> None:
@@ -18,7 +19,7 @@ def answer_failed(executor: Any, failed: list[tuple[LlmRequest, str]]) -> None:
 
 def end_with_error(executor: Any, request: LlmRequest, message: str) -> None:
     """Ends an active request with all its sampled siblings (`n` above 1), unless it has ended already."""
-    family = [other for other in executor.active_requests if _family(other) == _family(request)]
+    family = [other for other in executor.active_requests if family_id(other) == family_id(request)]
     if not family:
         return
     counts["failed_requests"] += 1
@@ -28,7 +29,3 @@ def end_with_error(executor: Any, request: LlmRequest, message: str) -> None:
         executor.active_requests.remove(sibling)
         executor._terminate_request(sibling)
     adapters.answer_with_error(executor, family[:1], message)
-
-
-def _family(request: LlmRequest) -> int:
-    return request.parent_request_id if request.is_child else request.py_request_id

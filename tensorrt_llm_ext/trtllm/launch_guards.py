@@ -18,8 +18,7 @@ from ..telemetry import counts, logger
 from ..versions import adapters
 from .failures import end_with_error
 from .launch_values import value_faults
-from .sampler import rows_of
-from .width_passes import pass_width
+from .requests import pass_width, rows_of
 
 Fault = tuple[LlmRequest, str]
 

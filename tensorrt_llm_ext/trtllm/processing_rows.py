@@ -8,6 +8,7 @@ import torch
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequestState
 
 from ..processors.edits import row_index
+from .requests import pass_width
 
 
 def request_rows(batch: Any) -> list[tuple[Any, int]]:
@@ -17,7 +18,7 @@ def request_rows(batch: Any) -> list[tuple[Any, int]]:
         end += request.context_chunk_size if request.py_return_context_logits else 1
         rows.append((request, end - 1))
     if generating := batch.generation_requests:
-        width = generating[0].sampling_config.beam_width
+        width = pass_width(batch)
         rows += zip(generating, range(end, end + len(generating) * width, width), strict=True)
     return rows
 

@@ -5,15 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from tensorrt_llm.executor.utils import RequestError
 from tensorrt_llm.inputs.multimodal import MultimodalInput, MultimodalParams
 from tensorrt_llm.inputs.registry import DefaultInputProcessor
 
 from ..prompts.identity import span_hash
 from ..prompts.resolve import ModelInput, resolve_prompt
 from ..prompts.rows import Rows
-from ..telemetry import counts
 from .prompt_embeds_engine import NATIVE_NGRAM_BAN, ROWS_KEY
+from .refusals import refusing
 
 
 class TokensWithRows(list[int]):
@@ -44,14 +43,11 @@ class TextOnlyTokenizer:
 
 def tokens_prompt(llm: Any, prompt: Any, sampling_params: Any, disaggregated_params: Any) -> dict[str, Any]:
     """The `TokensPrompt` for an embedding prompt. Raises RequestError for one that can't run."""
-    try:
+    with refusing():
         if obstacle := _obstacle(llm, sampling_params, disaggregated_params):
             raise ValueError(f"Embedding prompts are not supported with {obstacle}")
         add_special_tokens = getattr(sampling_params, "add_special_tokens", True)
         token_ids, rows = resolve_prompt(prompt, _model_input(llm), llm.tokenizer, add_special_tokens)
-    except (ValueError, TypeError) as error:
-        counts["refusals"] += 1
-        raise RequestError(str(error)) from error
     if rows is None:
         return {"prompt_token_ids": token_ids}
     params = MultimodalParams(

@@ -9,6 +9,8 @@ import torch
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest
 from tensorrt_llm._torch.pyexecutor.request_utils import merge_requests_to_llm_requests
 
+from .requests import family_id
+
 
 def activate_aborted(executor: Any) -> None:
     """Call just before cancellations are handled. Active requests are then answered, and never scheduled."""
@@ -21,7 +23,7 @@ def activate_aborted(executor: Any) -> None:
             executor._validate_request(request)
     executor.active_requests.extend(requests)
     for request in executor.active_requests:
-        if (request.parent_request_id if request.is_child else request.py_request_id) in aborted:
+        if family_id(request) in aborted:
             _fill_in_results(request, executor.model_engine.model.config)
 
 

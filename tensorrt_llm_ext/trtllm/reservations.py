@@ -8,8 +8,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..scheduling.admission import Pool
-from ..versions import adapters
-from .width_passes import add_padding_request
+from .requests import has_beams
 
 
 class ReservingScheduler:
@@ -24,9 +23,9 @@ class ReservingScheduler:
         self._inner, self._cache, self._pools = capacity_scheduler, cache, pools
 
     def schedule_request(self, active_requests: list[LlmRequest]) -> Any:
-        waiting = [request for request in active_requests if _waits(request)]
-        if waiting and any(map(_has_beams, active_requests)):
-            started = [request for request in active_requests if not _waits(request)]
+        waiting = [request for request in active_requests if waits(request)]
+        if waiting and any(map(has_beams, active_requests)):
+            started = [request for request in active_requests if not waits(request)]
             held_back = {request.py_request_id for request in waiting[self._starters(started, waiting) :]}
             active_requests = [
                 request for request in active_requests if request.py_request_id not in held_back
@@ -35,11 +34,13 @@ class ReservingScheduler:
 
     def _starters(self, started: list[LlmRequest], waiting: list[LlmRequest]) -> int:
         """How many of the waiting requests, in order, may start."""
-        spare = _unpromised_blocks(self._cache, self._pools, started)
-        strict = any(map(_has_beams, started))
+        spare = unpromised_blocks(self._cache, self._pools, started)
+        strict = any(map(has_beams, started))
         for index, request in enumerate(waiting):
-            strict = strict or _has_beams(request)
-            spare = [count - _needed(request, pool) for count, pool in zip(spare, self._pools, strict=True)]
+            strict = strict or has_beams(request)
+            spare = [
+                count - blocks_needed(request, pool) for count, pool in zip(spare, self._pools, strict=True)
+            ]
             if strict and min(spare) < 0:
                 return index
         return len(waiting)
@@ -48,60 +49,15 @@ class ReservingScheduler:
         return getattr(self._inner, name)
 
 
-class PaddingLoan:
-    """Lends the blocks of the graphs' padding requests to a request that needs nearly the whole cache."""
-
-    def __init__(self, engine: Any, cache: Any, pools: Sequence[Pool]) -> None:
-        self._engine, self._cache, self._pools = engine, cache, pools
-        passes = getattr(engine, "width_passes", None)
-        self._requests: dict[int, LlmRequest] = passes.padding_requests if passes else {}
-        self._widths = list(self._requests) if passes else [1]
-        if not passes:  # made on first use, it could take a block that is promised to another request
-            self._hold()
-
-    def update(self, new_requests: list[LlmRequest], active_requests: list[LlmRequest]) -> None:
-        """Call when requests have been activated, which all ranks do alike, and before scheduling."""
-        if self._requests:
-            if any(map(self._needs_loan, new_requests)):
-                self._release()
-        elif self._widths and not any(map(self._needs_loan, active_requests)):
-            started = [request for request in active_requests if not _waits(request)]
-            if min(_unpromised_blocks(self._cache, self._pools, started)) >= sum(self._widths):
-                self._hold()
-
-    def _needs_loan(self, request: LlmRequest) -> bool:
-        return any(_needed(request, pool) > pool.blocks - sum(self._widths) for pool in self._pools)
-
-    def _hold(self) -> None:
-        for width in self._widths:
-            self._requests[width] = add_padding_request(self._engine, self._cache, width)
-        self._tell_runner()
-
-    def _release(self) -> None:
-        while self._requests:
-            self._cache.free_resources(self._requests.popitem()[1])
-        self._tell_runner()
-
-    def _tell_runner(self) -> None:
-        if not hasattr(self._engine, "width_passes"):  # which tells it before each pass
-            runner = self._engine.cuda_graph_runner
-            vars(runner).update(adapters.padding_fields(runner, self._requests.get(1)))
-            runner.padding_enabled = bool(self._requests)
-
-
-def _waits(request: LlmRequest) -> bool:
+def waits(request: LlmRequest) -> bool:
     return request.state == LlmRequestState.CONTEXT_INIT and request.is_first_context_chunk
 
 
-def _has_beams(request: LlmRequest) -> bool:
-    return hasattr(request, "py_search")
-
-
-def _needed(request: LlmRequest, pool: Pool) -> int:
+def blocks_needed(request: LlmRequest, pool: Pool) -> int:
     return pool.blocks_needed(request.prompt_len, request.max_new_tokens, request.sampling_config.beam_width)
 
 
-def _unpromised_blocks(cache: Any, pools: Sequence[Pool], started: list[LlmRequest]) -> list[int]:
+def unpromised_blocks(cache: Any, pools: Sequence[Pool], started: list[LlmRequest]) -> list[int]:
     """Per pool, the free blocks less those that the started requests have yet to take."""
     free = cache.impl.get_kv_cache_stats().num_free_blocks_per_window_size
     remaining = cache.impl.get_remaining_blocks_to_completion

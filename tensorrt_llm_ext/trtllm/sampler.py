@@ -20,6 +20,7 @@ from ..versions import adapters
 from ..vocabulary import Vocabulary
 from . import envelope
 from .beam_responses import finish
+from .requests import has_beams, is_plain, pass_width
 
 _COMPLETE = LlmRequestState.GENERATION_COMPLETE
 
@@ -111,7 +112,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         num_context_logits_prefix_sum: list[int],
         resource_manager: Any = None,
     ) -> Any:
-        if self.searcher and _has_beams(scheduled_requests):
+        if self.searcher and _holds_beams(scheduled_requests):
             state = self._sample_mixed(
                 scheduled_requests, model_outputs, num_context_logits_prefix_sum, resource_manager
             )
@@ -139,7 +140,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         for request_ids, step in results.beams:
             self._update_beams([requests[request_id] for request_id in request_ids], step)
         if results.plain is not None:
-            plain_state = adapters.part_of_state(state, _is_plain, results.plain)
+            plain_state = adapters.part_of_state(state, is_plain, results.plain)
             self.plain.update_requests(plain_state, resource_manager)
 
     def _sample_mixed(
@@ -250,17 +251,9 @@ def sampler_of(executor: Any) -> MixedWidthSampler | None:
     return sampler if isinstance(sampler, MixedWidthSampler) else None
 
 
-def rows_of(request: LlmRequest) -> int:
-    """The width of the passes that it generates in. Quicker than asking the native request."""
-    search = getattr(request, "py_search", None)
-    return search.options.width + request.py_spare_rows if search else 1
-
-
-def _has_beams(batch: ScheduledRequests) -> bool:
+def _holds_beams(batch: ScheduledRequests) -> bool:
     # The generation requests all have one width.
-    return any(
-        hasattr(request, "py_search") for request in batch.generation_requests[:1] + batch.context_requests
-    )
+    return any(map(has_beams, batch.generation_requests[:1] + batch.context_requests))
 
 
 def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRequest, int, bool]]:
@@ -270,7 +263,7 @@ def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRe
         for request, end in zip(batch.context_requests, context_ends[1:], strict=True)
     ]
     # Under the overlap scheduler a batch can hold requests that have just finished. They still have rows.
-    first, width = context_ends[-1], MixedWidthSampler.beam_width(batch.generation_requests)
+    first, width = context_ends[-1], pass_width(batch)
     return rows + [
         (request, first + index * width, request.state != _COMPLETE)
         for index, request in enumerate(batch.generation_requests)
@@ -278,8 +271,4 @@ def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRe
 
 
 def _plain_part(batch: ScheduledRequests) -> ScheduledRequests:
-    return adapters.part_of_batch(batch, _is_plain)
-
-
-def _is_plain(request: LlmRequest) -> bool:
-    return not hasattr(request, "py_search")
+    return adapters.part_of_batch(batch, is_plain)

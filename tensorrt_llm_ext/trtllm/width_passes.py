@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,31 +10,9 @@ import torch
 from tensorrt_llm._torch.pyexecutor.cuda_graph_runner import CUDA_GRAPH_DUMMY_REQUEST_ID
 
 from ..versions import adapters
+from .requests import pass_width
 from .swap import Swapped
-
-
-def graph_widths(max_beam_width: int) -> set[int]:
-    """The widths that get CUDA graphs. Others run eagerly: each costs start-up time and memory."""
-    if "TLLM_EXT_GRAPH_WIDTHS" in os.environ:
-        return _listed_widths("TLLM_EXT_GRAPH_WIDTHS", max_beam_width)
-    return {1, max_beam_width, *ride_widths(max_beam_width)}
-
-
-def ride_widths(max_beam_width: int) -> list[int]:
-    """The widths whose passes take narrower beam requests too, ascending."""
-    return sorted(_listed_widths("TLLM_EXT_RIDE_WIDTHS", max_beam_width))
-
-
-def _listed_widths(variable: str, max_beam_width: int) -> set[int]:
-    setting = os.environ.get(variable, "")
-    words = [word.strip() for word in setting.split(",") if word.strip()]
-    if not all(word.isdecimal() and int(word) > 0 for word in words):
-        raise ValueError(f"{variable} must list positive integers, such as 1,4,8; got {setting!r}")
-    return {width for width in map(int, words) if width <= max_beam_width}
-
-
-def pass_width(batch: Any) -> int:
-    return batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else 1
+from .width_settings import graph_widths, ride_widths
 
 
 def add_padding_request(engine: Any, cache: Any, width: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..scheduling.rotation import WidthRotation
-from .sampler import rows_of
+from .requests import rows_of
 
 
 class RotatingScheduler:

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def source_root():
-    return Path(os.environ.get("TRTLLM_SOURCE", "~/.cache/tensorrt_llm_ext/TensorRT-LLM")).expanduser()
+    return Path(os.environ.get("TRTLLM_SOURCE") or "~/.cache/tensorrt_llm_ext/TensorRT-LLM").expanduser()
 
 
 @functools.cache

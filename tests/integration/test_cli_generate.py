@@ -56,6 +56,11 @@ def python(*arguments):
     return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=240)
 
 
+def test_a_missing_grammars_extra_is_named(refusal, monkeypatch):
+    monkeypatch.setitem(sys.modules, "llguidance", None)
+    assert "[grammars]" in refusal("--regex", "a+", "text")
+
+
 def test_it_prints_the_beams_with_their_scores():
     command = ["generate", "--model", models.path("llama"), "--beams", "2", "--max-tokens", "6", "The quick"]
     done = python("-m", "tensorrt_llm_ext", *command)

@@ -62,8 +62,10 @@ def test_processors_and_logits_leave_the_spare_rows_out(trtllm_host, engines):
         assert chosen.sum().item() == pytest.approx(output.cumulative_logprob, abs=1e-3)
 
 
-def test_a_request_that_fits_only_at_its_own_width_takes_its_turn(trtllm_host, engines):
-    engine = engines.get(trtllm_host, env=RIDING, cuda_graph_config=None, kv_cache_config={"max_tokens": 512})
+def test_a_request_that_would_take_much_of_the_cache_keeps_its_own_width(trtllm_host, engines):
+    engine = engines.get(
+        trtllm_host, env=RIDING, cuda_graph_config=None, kv_cache_config={"max_tokens": 2560}
+    )
     requests = [Request(models.prompt(0), 5, max_tokens=count, ignore_eos=True) for count in (8, 70)]
     answers, widths = engine.call(with_pass_widths, requests)
     oracle.assert_matches("llama", requests, answers)

@@ -5,22 +5,29 @@ import os
 import signal
 import socket
 import sys
+import traceback
 
 #: The variable that holds the server's address.
 SERVER = "TLLM_TEST_WARM_SERVER"
-#: `verify` must find and end the descendants of this one, so they have to be its own.
-_STAYS_COLD = "tensorrt_llm_ext.verify.child"
 
 
 def hand_over():
-    """Returns only if this interpreter is to run by itself."""
+    """Returns only if this interpreter is to run by itself, as does one that has options such as `-X`."""
     arguments = [word for word in sys.orig_argv[1:] if word not in ("-B", "-u")]
     is_plain = arguments and (arguments[0] in ("-c", "-m") or not arguments[0].startswith("-"))
-    if SERVER not in os.environ or hasattr(sys, "is_warm") or not is_plain or _STAYS_COLD in arguments:
+    if not os.environ.get(SERVER) or hasattr(sys, "is_warm") or not is_plain:
         return
     with open("/proc/self/uid_map") as users:
         if users.read().split()[2] == "1":  # in a user namespace of its own, which the fork couldn't enter
             return
+    try:
+        _wait_for_a_fork(arguments)
+    except BaseException:  # `site` would swallow it, and run the program without the stand-in
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _wait_for_a_fork(arguments):
     files = [int(name) for name in os.listdir("/proc/self/fd") if os.path.exists(f"/proc/self/fd/{name}")]
     job = {
         "pid": os.getpid(),

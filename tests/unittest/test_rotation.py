@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +10,12 @@ from tensorrt_llm_ext.scheduling.rotation import WidthRotation
 def test_width_one_alternates_with_the_others_in_turn():
     rotation = WidthRotation()
     assert [rotation.choose({1, 2, 4, 8}) for _ in range(8)] == [1, 2, 1, 4, 1, 8, 1, 2]
+
+
+@pytest.mark.parametrize(("plain", "turns"), [(1, [1, 8]), (3, [1, 8]), (4, [1, 1, 8]), (100, [1, 1, 1, 8])])
+def test_plain_requests_get_turns_by_their_number_up_to_three_in_a_row(plain, turns):
+    rotation = WidthRotation()
+    assert [rotation.choose([1] * plain + [8, 8]) for _ in turns * 3] == turns * 3
 
 
 @settings(derandomize=True, database=None)

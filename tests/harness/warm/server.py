@@ -10,12 +10,14 @@ import json
 import os
 import runpy
 import selectors
+import signal
 import socket
 import sys
 from pathlib import Path
 
 import psutil
 
+PR_SET_PDEATHSIG = 1
 #: Libraries alone: nothing here may start MPI, a thread, or a part of what is tested.
 PRELOADED = """torch torch._dynamo transformers.modeling_utils torch._inductor.compile_fx
     transformers.processing_utils transformers.models.llama.modeling_llama
@@ -28,12 +30,12 @@ def serve(folder):
     listener, selector = socket.socket(socket.AF_UNIX), selectors.PollSelector()
     listener.bind(str(folder / "socket"))
     listener.listen()
-    print("listening", flush=True)
     gc.disable()
     for name in PRELOADED:
         importlib.import_module(name)
     gc.freeze()
     gc.enable()
+    print("listening", flush=True)
     selector.register(listener, selectors.EVENT_READ)
     selector.register(sys.stdin, selectors.EVENT_READ)
     running = {}  # by the fork's process id: its connection, and the file that tells of it
@@ -83,10 +85,10 @@ def kill(pid):
 
 
 def take_the_place_of(job, files):
+    libc = ctypes.CDLL(None)
+    libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
     network, *files = files
-    if os.fstat(network).st_ino != os.stat("/proc/self/ns/net").st_ino and ctypes.CDLL(None).setns(
-        network, 0
-    ):
+    if os.fstat(network).st_ino != os.stat("/proc/self/ns/net").st_ino and libc.setns(network, 0):
         sys.exit("can't enter the interpreter's network namespace")
     os.close(network)
     # Out of the way first: one file may have the number that another needs.
