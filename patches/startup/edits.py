@@ -15,7 +15,7 @@ EDITS = [
     ),
     InPlace(
         "estimate_memory",
-        "b094d3cd3443",
+        "6b5742f42df3",
         [
             Prepend(
                 "_torch.pyexecutor._util:KvCacheCreator.configure_kv_cache_capacity",

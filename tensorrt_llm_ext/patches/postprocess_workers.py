@@ -24,7 +24,12 @@ PATCH = Patch(
 )
 
 
-@PATCH.wraps(f"{_WORKER}._handle_input", ("input",), ("_records", "postproc_params"))
+# The last two names show that it returns four values. In 1.1 it returns fewer.
+@PATCH.wraps(
+    f"{_WORKER}._handle_input",
+    ("input",),
+    ("_records", "postproc_params", "perf_metrics", "disaggregated_params"),
+)
 def handle_input(original: Callable[..., Any], worker: Any, input: Any) -> Any:
     return trtllm.postprocessing.outcome(worker._records, input.rsp, lambda: original(worker, input))
 

@@ -62,6 +62,8 @@ def create_warm_up_requests(
     batch_size: int,
     draft_len: int,
     max_seq_len: int | None = None,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
     if (passes := getattr(engine, "width_passes", None)) and passes.warm_up_width > 1:
         cache = resource_manager.get_resource_manager(engine.kv_cache_manager_key)
@@ -71,11 +73,11 @@ def create_warm_up_requests(
         if trtllm.startup.could_be_outgrown(engine, cache, batch_size, fitting):
             return None
         max_seq_len = min(fitting, max_seq_len or engine.max_seq_len)
-    return original(engine, resource_manager, batch_size, draft_len, max_seq_len)
+    return original(engine, resource_manager, batch_size, draft_len, max_seq_len, *args, **kwargs)
 
 
 @PATCH.wraps(f"{_CREATOR}.configure_kv_cache_capacity", ("py_executor",), ("_dummy_reqs",))
-def estimate_memory(original: Callable[..., Any], creator: Any, py_executor: Any) -> Any:
+def estimate_memory(original: Callable[..., Any], creator: Any, py_executor: Any = None) -> Any:
     if hasattr(py_executor, "capacity"):
         trtllm.startup.fit_estimation_requests(creator, py_executor)
     return original(creator, py_executor)

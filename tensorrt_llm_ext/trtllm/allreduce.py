@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from tensorrt_llm._utils import get_sm_version
 from tensorrt_llm.functional import AllReduceFusionOp, AllReduceStrategy
-from tensorrt_llm.plugin.plugin import CustomAllReduceHelper, force_all_reduce_deterministic
 
 from ..telemetry import counts
+from ..versions import adapters
 from .swap import Swapped
 
 _NEVER_CUSTOM = frozenset(
@@ -45,7 +45,9 @@ def needs_nccl(module: Any, tensor: torch.Tensor, params: Any) -> bool:
     if not (shape and _takes_rows(shape[-1], tensor.dtype, ranks, strategy == AllReduceStrategy.ONESHOT)):
         return True
     # The native size check reads the first and last dimensions, and for deterministic runs a wrong limit.
-    return tensor.nbytes > _workspace_bytes(ranks) and (len(shape) > 2 or force_all_reduce_deterministic())
+    return tensor.nbytes > _workspace_bytes(ranks) and (
+        len(shape) > 2 or adapters.allreduce_helpers().force_all_reduce_deterministic()
+    )
 
 
 def over_nccl(module: Any) -> Swapped:
@@ -66,4 +68,6 @@ def _takes_rows(hidden: int, dtype: torch.dtype, ranks: int, one_shot_only: bool
 
 @functools.cache
 def _workspace_bytes(ranks: int) -> int:
-    return CustomAllReduceHelper.max_workspace_size_auto(ranks, support_deterministic=False)
+    return adapters.allreduce_helpers().CustomAllReduceHelper.max_workspace_size_auto(
+        ranks, support_deterministic=False
+    )

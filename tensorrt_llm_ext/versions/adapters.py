@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -96,3 +98,10 @@ def context_run_eagerly(engine: Any, batch: Any) -> contextlib.AbstractContextMa
 def shows_beams_first(engine: Any) -> bool:
     """Whether upstream gives a callable processor [beams, 1, vocab] rather than [1, beams, vocab]."""
     return hasattr(engine, "_apply_logits_processors")
+
+
+@functools.cache
+def allreduce_helpers() -> Any:
+    """The module of the `CustomAllReduceHelper` that `AllReduce` uses, which left the `plugin` package."""
+    ops = importlib.import_module("tensorrt_llm._torch.distributed.ops")
+    return inspect.getmodule(ops.CustomAllReduceHelper)

@@ -51,6 +51,9 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
     ),
 }
 
+#: Modules whose definitions later went to another package.
+MOVED = {"plugin.plugin": "_torch.distributed.allreduce_helper"}
+
 #: Seams that serve the RPC and Ray orchestrators. Version 1.1 has neither, and there they are passed over.
 ORCHESTRATOR_SEAMS = ("executor.rpc", "executor.executor:GenerationExecutor.create")
 
@@ -122,7 +125,7 @@ NAME_SOURCES = (
 
 def homes(module: str) -> tuple[str, ...]:
     """Where a module's definitions may be: `sampler.py` became `sampler/sampler.py`, as did others."""
-    return module, f"{module}.{module.rpartition('.')[2]}"
+    return module, MOVED.get(module, f"{module}.{module.rpartition('.')[2]}")
 
 
 def is_moot(seam: Seam, tree: SourceTree) -> bool:

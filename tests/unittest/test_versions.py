@@ -181,6 +181,21 @@ def test_a_postprocess_worker_that_passes_errors_on_is_left_alone(copy):
 
 
 @needs_source
+def test_a_postprocess_worker_that_returns_fewer_values_is_unsupported(copy):
+    copy.replace("executor/postproc_worker.py", (r"\bperf_metrics\b", "other"))
+    assert status(copy).named(State.UNSUPPORTED) == ["postprocess_workers"]
+
+
+@needs_source
+def test_the_allreduce_helper_is_found_where_it_moved(copy):
+    helper = copy.read("plugin/plugin.py")
+    copy.write("plugin/plugin.py", None)
+    assert status(copy)["allreduce_guard"].state is State.UNSUPPORTED
+    copy.write("_torch/distributed/allreduce_helper.py", helper)
+    assert status(copy)["allreduce_guard"].state is State.APPLIED
+
+
+@needs_source
 def test_disabling_a_patch_that_is_not_needed_takes_no_other_with_it(copy):
     assert status(copy, disabled=["single_step_greedy"]).named(State.DISABLED) == ["single_step_greedy"]
 
