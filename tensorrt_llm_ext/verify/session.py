@@ -96,5 +96,7 @@ class Session:
         cache = SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * SMALL_CACHE
         ranks = {"tensor_parallel_size": setup.tp, "pipeline_parallel_size": setup.pp}
         arguments = engine and {**engine, **ranks, "kv_cache_config": {"max_tokens": cache}}
+        if arguments and arguments.get("num_postprocess_workers"):
+            arguments["postprocess_tokenizer_dir"] = setup.model  # or each asks the Hub for a model "None"
         self._process.call(setup.start_deadline, in_engine.start, setup.model, arguments)
         self._engine = engine
