@@ -1,6 +1,12 @@
 import gc
+import os
 
 import pytest
+
+if (
+    "PYTEST_XDIST_WORKER" in os.environ
+):  # torch's threads spin while they wait for a core that another worker has
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite(
     "tests.harness", "tests.integration.embedded_engines", "tests.unittest.moving_beams"

@@ -5,12 +5,11 @@ copies of that month's files, so it shows that our adapters fit those interfaces
 """
 
 import contextlib
-import fcntl
-import os
 import re
-import shutil
 import tempfile
 from pathlib import Path
+
+from tests.standin.launch import BYTECODE
 
 from .hosts import source_root
 
@@ -18,13 +17,18 @@ EXECUTOR = "_torch/pyexecutor/"
 
 
 @contextlib.contextmanager
-def reused_folder():
-    """An absent folder at a fixed path, for a copy that will run: its bytecode is then compiled only once."""
-    folder = Path(tempfile.gettempdir(), f"tensorrt_llm_ext-altered-source-{os.getuid()}")
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        shutil.rmtree(folder, ignore_errors=True)
-        yield folder
+def folder_to_run():
+    """A folder for a copy that will run. It shares the source's bytecode, which takes long to compile."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name).resolve()
+        own, shared = (BYTECODE / path.relative_to("/") for path in (folder, source_root().resolve()))
+        for needed in (own.parent, shared):
+            needed.mkdir(parents=True, exist_ok=True)
+        own.symlink_to(shared)
+        try:
+            yield folder
+        finally:
+            own.unlink()
 
 
 class Copy:

@@ -19,7 +19,7 @@ MIXED = [
 @pytest.fixture
 def altered(monkeypatch):
     """`altered(make)` gives a pool of engines on the copy that `make(folder)` returns."""
-    with sources.reused_folder() as folder, contextlib.closing(EnginePool()) as pool:
+    with sources.folder_to_run() as folder, contextlib.closing(EnginePool()) as pool:
 
         def use(make):
             monkeypatch.setenv("TRTLLM_SOURCE", str(make(folder).root))

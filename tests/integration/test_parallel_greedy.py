@@ -4,12 +4,13 @@
 TorchSampler adds one (`parallel/fast_path.py`), so the patch's own probe finds the fault there.
 """
 
+import contextlib
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.harness import Request, hosts, models, oracle
+from tests.harness import Request, models, oracle, sources
 from tests.harness.engines import EnginePool
 from tests.harness.ranks import on_every_rank
 
@@ -18,22 +19,16 @@ BEAMS = [Request(models.prompt(seed), 4, max_tokens=8 + seed, ignore_eos=True) f
 
 
 @pytest.fixture
-def newer_engines(trtllm_host, tmp_path, monkeypatch):
+def newer_engines(trtllm_host, monkeypatch):
     if trtllm_host != "source":
         pytest.skip("only the source can be given a fast path")
-    real, copy = hosts.source_root(), tmp_path
-    for name in ("tensorrt_llm", "_torch", "pyexecutor", "sampler.py"):  # links to all but that file
-        copy.mkdir(exist_ok=True)
-        for child in real.iterdir():
-            if child.name not in (name, "__pycache__"):
-                (copy / child.name).symlink_to(child)
-        real, copy = real / name, copy / name
-    copy.write_text(real.read_text() + (Path(__file__).parent / "parallel/fast_path.py").read_text())
-    monkeypatch.setenv("TLLM_EXT_UNTESTED", "1")
-    monkeypatch.setenv("TRTLLM_SOURCE", str(tmp_path))
-    pool = EnginePool()
-    yield pool
-    pool.close()
+    file, fast_path = sources.EXECUTOR + "sampler.py", Path(__file__).parent / "parallel/fast_path.py"
+    with sources.folder_to_run() as folder, contextlib.closing(EnginePool()) as pool:
+        copy = sources.Copy(folder)
+        copy.write(file, copy.read(file) + fast_path.read_text())
+        monkeypatch.setenv("TLLM_EXT_UNTESTED", "1")
+        monkeypatch.setenv("TRTLLM_SOURCE", str(folder))
+        yield pool
 
 
 def state_and_fast_steps():

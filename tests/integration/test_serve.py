@@ -19,7 +19,11 @@ from . import serve_client
 from .serve_client import BAD, GOOD, SCHEMA, WAYS, key
 
 SERVER_DEFAULTS = {"length_penalty": 1.0, "early_stopping": 0}
-CONFIG = {"kv_cache_config": {"max_tokens": 6144}, "enable_iter_perf_stats": True}
+CONFIG = {
+    "kv_cache_config": {"max_tokens": 6144},
+    "enable_iter_perf_stats": True,
+    "cuda_graph_config": {"batch_sizes": [1, 2, 4]},
+}
 LIMITS = ["--max_beam_width", "4", "--max_batch_size", "8", "--max_seq_len", "2048", "--max_num_tokens", "64"]
 each_way = pytest.mark.parametrize(("api", "stream"), WAYS)
 _visits = {}

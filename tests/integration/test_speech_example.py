@@ -41,4 +41,11 @@ def test_the_example_equals_transformers(example, recording, prompt, capsys):
 
 
 def test_its_prompt_equals_transformers_on_tensorrt_llm(trtllm_host, engines, prompt):
-    assert_served(engines.get(trtllm_host, "smollm2"), [Request(prompt, 2, max_tokens=4)], "smollm2")
+    limits = {
+        "max_beam_width": 2,
+        "max_num_tokens": 64,
+        "max_seq_len": 64,
+        "kv_cache_config": {"max_tokens": 512},
+    }
+    engine = engines.get(trtllm_host, "smollm2", cuda_graph_config={"batch_sizes": [1]}, **limits)
+    assert_served(engine, [Request(prompt, 2, max_tokens=4)], "smollm2")

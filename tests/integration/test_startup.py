@@ -47,7 +47,10 @@ def test_no_batch_is_padded_up_to_a_graph_that_was_captured_for_shorter_requests
 @pytest.mark.covers("startup")
 def test_a_small_cache_starts_on_several_ranks(trtllm_host, engines, ranks):
     longest = Request(models.prompt(9, 120), max_tokens=8, ignore_eos=True)
-    assert_served(engines.get(trtllm_host, **SMALL_CACHE, **ranks), [*crowd([4, 4, 1, 4, 3]), longest])
+    assert_served(
+        engines.get(trtllm_host, **SMALL_CACHE, **ranks, cuda_graph_config={}),
+        [*crowd([4, 4, 1, 4, 3]), longest],
+    )
 
 
 def test_a_wide_engine_leaves_a_narrow_request_the_whole_cache(host, engines):

@@ -1,4 +1,4 @@
-"""`python -m tensorrt_llm_ext verify`, run whole: once on sound patches, and once on broken ones."""
+"""`python -m tensorrt_llm_ext verify`, run whole: on sound patches, and on broken ones."""
 
 import copy
 import json
@@ -44,6 +44,14 @@ def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
     assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
     assert report["patches"]["mixed_widths"]["state"] == "applied"
     assert not [p.info for p in psutil.process_iter(["cwd", "cmdline"]) if p.info["cwd"] == str(tmp_path)]
+
+
+def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
+    env = {"TLLM_EXT_DISABLE": "postprocess_workers"}  # its case needs an engine of its own
+    code, _, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--pp", "2", spawns=True, env=env)
+    assert code == 0
+    not_run = {"postprocess_workers", "allreduce_guard", "single_step_greedy", "skipped_steps"}
+    assert named(cases, "passed") == {patch.name for patch in all_patches()} - not_run
 
 
 def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path):

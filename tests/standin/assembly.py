@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import sys
 from unittest import mock
 
@@ -10,9 +9,7 @@ from unittest import mock
 import torch._dynamo  # noqa: F401
 import transformers.modeling_utils  # noqa: F401
 
-from . import bindings, device, inert, kernels
-
-_BYTECODE = "~/.cache/tensorrt_llm_ext/bytecode"
+from . import bindings, device, inert, kernels, launch
 
 
 @contextlib.contextmanager
@@ -22,7 +19,7 @@ def around_import(package):
     package.bindings = bindings.install()
     kernels.install()
     # Compile upstream once, also the parts that it imports later, and leave its folder as it is.
-    sys.dont_write_bytecode, sys.pycache_prefix = False, os.path.expanduser(_BYTECODE)
+    sys.dont_write_bytecode, sys.pycache_prefix = False, str(launch.BYTECODE)
     load = ctypes.cdll.LoadLibrary
     # Upstream preloads libpython for its compiled layer, and not every Python has that library.
     with mock.patch.object(ctypes.cdll, "LoadLibrary", lambda name: "libpython" in str(name) or load(name)):

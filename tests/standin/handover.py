@@ -12,8 +12,11 @@ SERVER = "TLLM_TEST_WARM_SERVER"
 
 
 def hand_over():
-    """Returns only if this interpreter is to run by itself, as does one that has options such as `-X`."""
-    arguments = [word for word in sys.orig_argv[1:] if word not in ("-B", "-u")]
+    """Returns only if this interpreter is to run by itself, as does one with options that a fork can't take.
+
+    `verify` starts its child with `-X faulthandler`, and so has real descendants to find and end.
+    """
+    arguments = [word for word in sys.orig_argv[1:] if word not in ("-B", "-R", "-u", "-Xfaulthandler")]
     is_plain = arguments and (arguments[0] in ("-c", "-m") or not arguments[0].startswith("-"))
     if not os.environ.get(SERVER) or hasattr(sys, "is_warm") or not is_plain:
         return

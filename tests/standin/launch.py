@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 _HERE = Path(__file__).resolve().parent
+BYTECODE = Path("~/.cache/tensorrt_llm_ext/bytecode").expanduser()
 
 SETTINGS = {
     "TRT_LLM_NO_LIB_INIT": "1",
