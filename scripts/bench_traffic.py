@@ -3,8 +3,8 @@
     python scripts/bench_traffic.py [--host source] [--layers 8] [--requests 80]
 
 The model is a Llama with seeded random weights. All requests are submitted at once, with 32 prompt tokens and
-32 new ones each, so a latency includes the wait in the queue. Figures are medians of three runs
-(15 for plain traffic) after a warm-up.
+32 new ones each, so a latency includes the wait in the queue. Figures are medians over several runs,
+after a warm-up.
 """
 
 import argparse
@@ -142,7 +142,7 @@ class Row(NamedTuple):
     most_plain_passes: int = rotation.MOST_PLAIN_PASSES
 
 
-def compare(title, widths, rows, runs=3):
+def compare(title, widths, rows, runs):
     """`rows` maps labels to `Row`s. They take turns, run by run."""
     found = {label: [] for label in rows}
     for _ in range(1 + runs):
@@ -162,6 +162,8 @@ def main():
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--requests", type=int, default=80)
     args = parser.parse_args()
+    if reason := hosts.why_absent(args.host):
+        parser.error(reason)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         save_model(folder, args.layers)
@@ -171,13 +173,13 @@ def main():
             "ours": Row(engines["ours"]),
         }
         alternating = {"ours, strictly alternating": Row(engines["ours"], most_plain_passes=1)}
-        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), rows | alternating)
+        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), rows | alternating, 9)
         rows |= {
             name: Row(engines[name]) for name in ("ours, graphs at all widths", "ours, riding in width 8")
         }
-        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), rows)
+        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), rows, 3)
         names = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
-        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in names}, 15)
+        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in names}, 31)
 
 
 if __name__ == "__main__":

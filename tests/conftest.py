@@ -3,9 +3,8 @@ import os
 
 import pytest
 
-if (
-    "PYTEST_XDIST_WORKER" in os.environ
-):  # torch's threads spin while they wait for a core that another worker has
+# Waiting for a core that another worker has, torch's threads would spin.
+if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 pytest.register_assert_rewrite(

@@ -23,8 +23,7 @@ class ReservingScheduler:
         self._inner, self._cache, self._pools = capacity_scheduler, cache, pools
 
     def schedule_request(self, active_requests: list[LlmRequest]) -> Any:
-        waiting = [request for request in active_requests if waits(request)]
-        if waiting and any(map(has_beams, active_requests)):
+        if any(map(has_beams, active_requests)) and (waiting := list(filter(waits, active_requests))):
             started = [request for request in active_requests if not waits(request)]
             held_back = {request.py_request_id for request in waiting[self._starters(started, waiting) :]}
             active_requests = [

@@ -233,7 +233,8 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         return True
 
     def setup_sampler_step(self, scheduled_requests: ScheduledRequests) -> None:
-        self.plain.setup_sampler_step(_plain_part(scheduled_requests))
+        mixed = self.searcher and _holds_beams(scheduled_requests)
+        self.plain.setup_sampler_step(_plain_part(scheduled_requests) if mixed else scheduled_requests)
 
     def async_worker_enabled(self) -> bool:
         return self.plain.async_worker_enabled()

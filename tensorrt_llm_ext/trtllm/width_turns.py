@@ -7,7 +7,7 @@ from typing import Any
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 
 from ..scheduling.rotation import WidthRotation
-from .requests import rows_of
+from .requests import has_beams, rows_of
 
 
 class RotatingScheduler:
@@ -18,6 +18,11 @@ class RotatingScheduler:
         self._rotation = WidthRotation()
 
     def schedule(self, active_requests: list[LlmRequest], inflight_request_ids: Any) -> Any:
+        if not any(map(has_beams, active_requests)):  # plain traffic pays for no more than this
+            scheduled = self._inner.schedule(active_requests, inflight_request_ids)
+            if any(scheduled):
+                self._rotation.choose((1,))
+            return scheduled
         ready: list[int] = []
         widths: list[int | None] = []  # None for a request that may join any pass
         for request in active_requests:
