@@ -64,7 +64,7 @@ def _serve(listener):
 
 
 def _stacks():
-    """The innermost calls of the executor's loop, or of every thread in TensorRT-LLM if there is no loop."""
+    """The innermost calls of each thread that is in TensorRT-LLM, the executor's loop first."""
     stacks = [
         [frame for frame in traceback.extract_stack(top) if "tensorrt_llm" in frame.filename]
         for top in sys._current_frames().values()
@@ -72,6 +72,6 @@ def _stacks():
     loops = [stack for stack in stacks if any(frame.name == "_event_loop_wrapper" for frame in stack)]
     lines = [
         "  " + " > ".join(f"{Path(frame.filename).name}:{frame.lineno} {frame.name}" for frame in stack[-5:])
-        for stack in loops or filter(None, stacks)
+        for stack in sorted(filter(None, stacks), key=lambda stack: stack not in loops)
     ]
     return "\n".join(lines if loops else ["  its executor loop is not running", *lines])

@@ -133,9 +133,11 @@ def test_at_width_one_upstreams_decoder_gives_what_it_gave(engines, trtllm_host,
         # The guide has the last word: it comes after a processor that overwrites the whole row.
         Request(models.prompt(2), guided_decoding={"regex": "[a-z]{4}"}, logits_processor=samples.Flatten()),
     ]
+    # With overlap on a busy GPU, upstream alone goes wrong by the race that `pinned_inputs` fixes.
+    upstream = {"overlay": False, "max_beam_width": 1, "disable_overlap_scheduler": True}
     before, after = (
         engines.get(trtllm_host, guided_decoding_backend=backend, **arguments).generate(requests)
-        for arguments in ({"overlay": False, "max_beam_width": 1}, {})
+        for arguments in (upstream, {})
     )
     assert [answer.tokens for answer in after] == [answer.tokens for answer in before]
     assert re.fullmatch("[a-z]{4}", after[1].outputs[0].text)

@@ -67,7 +67,8 @@ def test_the_message_does_not_grow_with_the_length(trtllm_host, engines, ranks):
 
 def test_requested_logits(trtllm_host, engines, ranks):
     asked = {"max_tokens": 5, "return_generation_logits": True, "return_context_logits": True}
-    requests = [Request(models.prompt(seed), width, **asked) for seed, width in enumerate((3, 1, 2))]
+    # Prompts of its own: upstream returns no context logits for what it finds in the prefix cache.
+    requests = [Request(models.prompt(seed), width, **asked) for seed, width in enumerate((3, 1, 2), 7100)]
     answers, _ = generate_in_step(engines.get(trtllm_host, **ranks), requests)
     oracle.assert_matches("llama", requests, answers)
     for request, answer in zip(requests, answers, strict=True):

@@ -40,7 +40,10 @@ def install():
     # Every rank is given the same device.
     _set(torch.cuda, device_count=lambda: GPUS, set_device=_nothing, set_per_process_memory_fraction=_nothing)
     if REAL:
-        _set(torch.cuda, CUDAGraph=graphs.SegmentedGraph)
+        properties = torch.cuda.get_device_properties(DEVICE)
+        _set(
+            torch.cuda, CUDAGraph=graphs.SegmentedGraph, get_device_properties=lambda device=None: properties
+        )
     else:
         _emulate_tensors()
         _emulate_runtime()
