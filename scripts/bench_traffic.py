@@ -1,6 +1,6 @@
 """Whole engines under mixed traffic, beside upstream alone.
 
-    python scripts/bench_traffic.py [--host source] [--layers 8] [--requests 80]
+    python scripts/bench_traffic.py [--host source] [--layers 8] [--requests 80] [--plain-only]
 
 The model is a Llama with seeded random weights. All requests are submitted at once, with 32 prompt tokens and
 32 new ones each, so a latency includes the wait in the queue. Figures are medians over several runs,
@@ -52,6 +52,7 @@ ENGINES = {
     "ours, graphs at all widths": {"env": UNCHECKED | {"TLLM_EXT_GRAPH_WIDTHS": "1,2,3,4,5,6,7,8"}},
     "ours, riding in width 8": {"env": UNCHECKED | {"TLLM_EXT_RIDE_WIDTHS": "8"}},
 }
+PLAIN = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
 
 
 def save_model(folder, layers):
@@ -119,14 +120,14 @@ def reserved_mib(llm):
     return torch.cuda.memory_reserved() / 2**20
 
 
-def start_engines(stack, host, folder):
+def start_engines(stack, host, folder, names):
     """Each engine gets a process, in which a tiny one has paid for the imports and compiled the kernels."""
-    pools = {name: stack.enter_context(contextlib.closing(EnginePool())) for name in ENGINES}
-    with ThreadPoolExecutor(len(ENGINES)) as threads:
+    pools = {name: stack.enter_context(contextlib.closing(EnginePool())) for name in names}
+    with ThreadPoolExecutor(len(names)) as threads:
         before = list(
-            threads.map(lambda name: pools[name].get(host, **ENGINES[name]).call(reserved_mib), ENGINES)
+            threads.map(lambda name: pools[name].get(host, **ENGINES[name]).call(reserved_mib), names)
         )
-    engines = {name: pools[name].get(host, folder, **LIMITS, **ENGINES[name]) for name in ENGINES}
+    engines = {name: pools[name].get(host, folder, **LIMITS, **ENGINES[name]) for name in names}
     print(f"{'engine':28}{'start-up s':>12}{'device MiB':>12}")
     for (name, engine), baseline in zip(engines.items(), before, strict=True):
         start = time.perf_counter()
@@ -154,6 +155,17 @@ def compare(title, widths, rows, runs):
         print(f"{label:32}{rate:12.1f}{wide:9.0f}{plain:10.0f}{gap:9.1f}{worst:9.1f}", flush=True)
 
 
+def compare_mixed(engines, requests):
+    rows = {
+        "upstream, width 8": Row(engines["upstream, width 8"], at_width_8),
+        "ours": Row(engines["ours"]),
+    }
+    alternating = {"ours, strictly alternating": Row(engines["ours"], most_plain_passes=1)}
+    compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (requests // 5), rows | alternating, 9)
+    rows |= {name: Row(engines[name]) for name in ("ours, graphs at all widths", "ours, riding in width 8")}
+    compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (requests // 16), rows, 3)
+
+
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -161,25 +173,17 @@ def main():
     parser.add_argument("--host", choices=hosts.TRTLLM_HOSTS, default="source")
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--requests", type=int, default=80)
+    parser.add_argument("--plain-only", action="store_true", help="skip the mixed traffic")
     args = parser.parse_args()
     if reason := hosts.why_absent(args.host):
         parser.error(reason)
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         save_model(folder, args.layers)
-        engines = start_engines(stack, args.host, folder)
-        rows = {
-            "upstream, width 8": Row(engines["upstream, width 8"], at_width_8),
-            "ours": Row(engines["ours"]),
-        }
-        alternating = {"ours, strictly alternating": Row(engines["ours"], most_plain_passes=1)}
-        compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (args.requests // 5), rows | alternating, 9)
-        rows |= {
-            name: Row(engines[name]) for name in ("ours, graphs at all widths", "ours, riding in width 8")
-        }
-        compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (args.requests // 16), rows, 3)
-        names = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
-        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in names}, 31)
+        engines = start_engines(stack, args.host, folder, PLAIN if args.plain_only else list(ENGINES))
+        if not args.plain_only:
+            compare_mixed(engines, args.requests)
+        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in PLAIN}, 31)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,9 @@ use_environment() {
   if [ "$(cat "$stamp" 2>/dev/null)" != "$wanted" ]; then
     echo "Installing the project with its '$1' extra into .venv; this takes a few minutes, once." >&2
     [ -x "$PYTHON" ] || python3 -m venv .venv
-    "$PYTHON" -m pip install --quiet --constraint scripts/constraints.txt --editable ".[$1]" >&2
+    "$PYTHON" -m pip install --quiet --no-compile --constraint scripts/constraints.txt --editable ".[$1]" >&2
     echo "$wanted" >"$stamp"
   fi
+  unset PYTHONDONTWRITEBYTECODE  # modules are compiled as they are first imported, which few ever are
   export PATH=$PWD/.venv/bin:$PATH
 }
