@@ -53,7 +53,7 @@ PATCH = Patch(
         Seam("executor.rpc_worker_mixin:RpcWorkerMixin.fetch_responses", mentions=("_response_queue",)),
     ),
     modules=(
-        *("sampler", "sampler_choice", "failures", "rpc_refusals"),
+        *("sampler", "sampler_choice", "failures", "refusals", "rpc_refusals"),
         *("beam_requests", "beam_responses", "beam_results"),
     ),
 )
@@ -130,6 +130,12 @@ def read_response(original: Callable[..., Any], result: Any, response: Any) -> N
     original(result, response)
     if payload:
         trtllm.beam_results.after_reading(result, payload)
+
+
+@PATCH.wraps("executor.base_worker:BaseWorker.submit", ("request",), ("_results", "_enqueue_request"))
+def submit(original: Callable[..., Any], worker: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    with trtllm.refusals.forgotten_if_refused(worker, request):
+        return original(worker, request, *args, **kwargs)
 
 
 @PATCH.wraps("executor.rpc_worker_mixin:RpcWorkerMixin.submit", ("request",))

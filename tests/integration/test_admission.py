@@ -285,3 +285,13 @@ def test_without_the_patch_it_is_never_answered(trtllm_host, engines):
     engine = engines.get(trtllm_host, disable=("queued_aborts",), **ONE_SLOT)
     _, unanswered = engine.call(abort_in_the_queue, False)
     assert unanswered == [True, True]
+
+
+def test_a_refused_request_is_forgotten(trtllm_host, engines):
+    def kept_results(llm):
+        return len(llm._executor._results)
+
+    engine = engines.get(trtllm_host)
+    before = engine.call(kept_results)
+    assert all(answer.error for answer in engine.generate([long(0, 200, 1, 4), Request([1], 9)]))
+    assert engine.call(kept_results) <= before
