@@ -20,6 +20,7 @@ PATCH = Patch(
             "functional:AllReduceFusionOp",
             mentions=("RESIDUAL_RMS_NORM_QUANT_NVFP4", "RESIDUAL_RMS_NORM_OUT_QUANT_NVFP4"),
         ),
+        Seam("_torch.distributed.ops:CustomAllReduceHelper"),
         Seam("plugin.plugin:force_all_reduce_deterministic"),
         Seam(
             "plugin.plugin:CustomAllReduceHelper.max_workspace_size_auto",

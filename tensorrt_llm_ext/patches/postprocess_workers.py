@@ -2,9 +2,21 @@ from collections.abc import Callable
 from typing import Any
 
 from .. import trtllm
-from ..overlay.patch import Patch, Seam
+from ..overlay.patch import Finding, Patch, Seam, State
+from ..overlay.source import SourceTree
 
 _WORKER = "executor.postproc_worker:PostprocWorker"
+
+
+def _probe(tree: SourceTree) -> Finding | None:
+    # Such a loop puts errors among its outputs and reads its records, and our wrappers would trip over both.
+    if tree.has(Seam(f"{_WORKER}._mainloop", mentions=("ErrorResponse",))):
+        reason = (
+            "in part: errors are passed on, but the LLM API may still return only a request's first output"
+        )
+        return Finding(State.ALREADY_UPSTREAM, reason)
+    return None
+
 
 PATCH = Patch(
     name="postprocess_workers",
@@ -15,6 +27,7 @@ PATCH = Patch(
     report="none known",
     remove_when="a postprocess worker passes errors on, and returns every output",
     requires=("worker_startup",),
+    probe=_probe,
     relies_on=(
         Seam(f"{_WORKER}.Output", mentions=("client_id", "res", "is_final")),
         Seam("executor.proxy:GenerationExecutorProxy.dispatch_result_task", mentions=("ErrorResponse",)),

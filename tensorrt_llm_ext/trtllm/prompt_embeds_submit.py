@@ -43,7 +43,7 @@ class TextOnlyTokenizer:
 
 def tokens_prompt(llm: Any, prompt: Any, sampling_params: Any, disaggregated_params: Any) -> dict[str, Any]:
     """The `TokensPrompt` for an embedding prompt. Raises RequestError for one that can't run."""
-    with refusing():
+    with refusing(TypeError, ValueError):
         if obstacle := _obstacle(llm, sampling_params, disaggregated_params):
             raise ValueError(f"Embedding prompts are not supported with {obstacle}")
         add_special_tokens = getattr(sampling_params, "add_special_tokens", True)

@@ -10,11 +10,12 @@ from ..telemetry import counts
 
 
 @contextlib.contextmanager
-def refusing() -> Iterator[None]:
-    """Any other exception in a worker would shut the engine down."""
+def refusing(*kinds: type[Exception]) -> Iterator[None]:
+    """By default for every kind of exception, since any other in a worker would shut the engine down."""
+    caught = kinds or (Exception,)
     try:
         yield
-    except Exception as error:
+    except caught as error:
         counts["refusals"] += 1
         raise RequestError(str(error)) from error
 

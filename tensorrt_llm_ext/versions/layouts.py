@@ -68,10 +68,6 @@ FIXED = {
     "launch_guards": Seam(f"{_EXECUTOR}:PyExecutor._can_queue", mentions=("launch_guard",)),
     "penalties": Seam(_ENQUEUE, mentions=("with_penalties",)),
     "pinned_inputs": Seam(f"{_EXECUTOR}:PyExecutor._wait_for_model_engine_input_copy"),
-    # Such a loop puts errors among its outputs and reads its records, and our wrappers would trip over both.
-    "postprocess_workers": Seam(
-        "executor.postproc_worker:PostprocWorker._mainloop", mentions=("ErrorResponse",)
-    ),
     "queued_aborts": Seam(
         f"{_EXECUTOR}:PyExecutor._handle_canceled_requests", mentions=("activate_aborted",)
     ),

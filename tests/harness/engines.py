@@ -10,7 +10,7 @@ from .processes import DEADLINE, Child
 #: Small, since warm-up really runs these sizes.
 DEFAULTS = {"max_beam_width": 8, "max_batch_size": 8, "max_num_tokens": 256, "max_seq_len": 160}
 DEFAULT_CACHE = {"max_tokens": 16384}
-#: Capturing a graph on several ranks is slow. Batches of other sizes run eagerly.
+#: Capturing a graph on several of the stand-in's ranks is slow. Batches of other sizes run eagerly.
 GRAPHS_ON_RANKS = {"batch_sizes": [1, 2]}
 #: The embedded host has none of these; it runs such a test the same way each time.
 _TRTLLM_ONLY = ("disable_overlap_scheduler", "cuda_graph_config", "sampler_type", "guided_decoding_backend")
@@ -82,7 +82,7 @@ class EnginePool:
             pytest.skip("a fork's fixes can't be switched off")
         env = dict(env or {}, **({"TLLM_EXT_DISABLE": ",".join(disable)} if disable else {}))
         spec = Spec(host, models.path(model), arguments, overlay, env, spawn)
-        if spec.ranks > 1:
+        if spec.ranks > 1 and host != "wheel":
             arguments.setdefault("cuda_graph_config", GRAPHS_ON_RANKS)
         if host == "wheel" and spec.ranks > hosts.gpu_count():
             pytest.skip(f"needs {spec.ranks} GPUs")

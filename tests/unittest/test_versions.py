@@ -178,6 +178,7 @@ def test_a_postprocess_worker_that_passes_errors_on_is_left_alone(copy):
     assert status(copy)["postprocess_workers"].state is State.APPLIED
     sources.pass_postprocess_errors_on(copy)
     assert status(copy).named(State.ALREADY_UPSTREAM) == ["postprocess_workers"]
+    assert "first output" in status(copy)["postprocess_workers"].reason
 
 
 @needs_source
