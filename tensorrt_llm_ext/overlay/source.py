@@ -15,7 +15,6 @@ from ..versions import layouts
 from .patch import Seam
 
 Function = (ast.FunctionDef, ast.AsyncFunctionDef)
-_NAME_FIELDS = frozenset({"id", "attr", "arg", "name", "value"})
 
 
 class SourceTree:
@@ -109,16 +108,11 @@ def parameters(node: ast.AST) -> tuple[str, ...]:
 
 def names_in(node: ast.AST) -> set[str]:
     """The variables, attributes, keywords and strings under `node`."""
-    names, pending = set(), [node]
-    for child in pending:  # `ast.walk` would take several times as long, at every import
-        for field, value in getattr(child, "__dict__", {}).items():
-            if type(value) is list:
-                pending += value
-            elif type(value) is str:
-                if field in _NAME_FIELDS:
-                    names.add(value)
-            elif type(value) is not int and field != "ctx" and value is not None:
-                pending.append(value)
+    names = set()
+    for child in ast.walk(node):
+        for field in ("id", "attr", "arg", "name", "value"):
+            if isinstance(name := getattr(child, field, None), str):
+                names.add(name)
     return names
 
 
