@@ -11,6 +11,8 @@ from tests.harness.requests import Request
 from .engine_state import assert_idle
 
 WIDTH = 8
+#: A few units in the last place of a float32 sum over 300 tokens.
+TIE = 5e-4
 PROMPT_LENGTHS = (1, 31, 32, 33, 63, 64, 65)
 GRAPHS = {"batch_sizes": [1, 4, 8], "enable_padding": True}
 SETTINGS = {
@@ -39,9 +41,17 @@ def wrong_shapes(engine, shapes, deadline):
     return [
         (prompt_len, count, answer.error)
         for (prompt_len, count), answer in zip(shapes, answers, strict=True)
-        # In any order: after some 300 tokens, two beams' float32 scores can be equal.
-        if answer.error or sorted(answer.tokens) != sorted(_beams_by_length(prompt_len, longest)[count])
+        if answer.error or not _same_ranking(answer, _beams_by_length(prompt_len, longest)[count])
     ]
+
+
+def _same_ranking(answer, beams):
+    """Only tied beams may swap: after some 300 tokens, two float32 scores can be equal."""
+    scores = [output.cumulative_logprob for output in answer.outputs]
+    return sorted(answer.tokens) == sorted(beams) and all(
+        abs(score - scores[beams.index(tokens)]) < TIE
+        for tokens, score in zip(answer.tokens, scores, strict=True)
+    )
 
 
 @functools.cache
