@@ -3,6 +3,7 @@
 The stand-in replaces parts of torch, and a broken engine can hang, so neither belongs in pytest's process.
 """
 
+import gc
 import os
 import runpy
 import sys
@@ -41,6 +42,9 @@ class Engines:
     def shut_down(self, keep=0):
         while len(self._alive) > keep:
             self._alive.pop(next(iter(self._alive))).shutdown()
+            if "OMPI_COMM_WORLD_SIZE" in os.environ:
+                for queue in open_result_queues():
+                    queue.socket.close(linger=0)
 
     def _switch(self, overlay, env):
         for name in self._settings[1]:
@@ -51,6 +55,15 @@ class Engines:
             package.uninstall()
             if overlay:
                 package.install()
+
+
+def open_result_queues():
+    """A rank keeps its ended engines' sockets, which go on dialling their ports.
+
+    If a new engine of any process is given such a port, the old socket takes its one connection: it hangs.
+    """
+    queues = (item for item in gc.get_objects() if type(item).__name__ == "ZeroMqQueue")
+    return [q for q in queues if q.name == "worker_result_queue" and q.socket and not q.socket.closed]
 
 
 def session_over(size):

@@ -11,7 +11,7 @@ import pytest
 
 import tensorrt_llm_ext
 from tests.harness import Request, hosts, models, oracle
-from tests.harness.child import session_over
+from tests.harness.child import open_result_queues, session_over
 from tests.harness.engines import DEFAULT_CACHE, DEFAULTS
 from tests.harness.processes import EngineError, EngineLost, run
 from tests.harness.ranks import number, on_every_rank
@@ -242,3 +242,11 @@ def test_a_lost_engine_is_reported_by_rank_and_its_ranks_end(trtllm_host, engine
     time.sleep(0.5)
     for process in processes:
         assert not psutil.pid_exists(process) or psutil.Process(process).status() == psutil.STATUS_ZOMBIE
+
+
+@pp2
+def test_an_ended_engine_leaves_no_socket_to_take_the_next_ones_port(trtllm_host, engines, ranks):
+    for size in (2, 3):
+        engine = engines.get(trtllm_host, max_batch_size=size, **ranks, **QUICK)
+        assert engine.generate(MIXED[1:2])[0].tokens
+    assert engine.call(lambda _: len(open_result_queues())) == 1
