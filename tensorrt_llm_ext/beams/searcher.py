@@ -19,7 +19,7 @@ from .stop_strings import MaskKey, ending_mask
 from .torch_step import torch_step
 
 if TYPE_CHECKING:
-    from .triton_step import TritonStep
+    from ..kernels.beam_step import TritonStep
 
 
 class Entry(NamedTuple):
@@ -107,7 +107,7 @@ class BeamSearcher:
         if self.state.device.type != "cuda":
             return
         try:
-            from .triton_step import TritonStep
+            from ..kernels.beam_step import TritonStep
 
             triton_step = TritonStep(self.state.max_width, dtype, self.state.device)
             triton_step.check()

@@ -8,7 +8,7 @@ import pytest
 from tests.harness.hosts import ROOT
 
 PACKAGE = ROOT / "tensorrt_llm_ext"
-CORE = {"beams", "processors", "prompts", "scheduling", "telemetry", "transfer", "vocabulary"}
+CORE = {"beams", "kernels", "processors", "prompts", "scheduling", "telemetry", "transfer", "vocabulary"}
 
 
 def imports_of(part):

@@ -119,7 +119,7 @@ CASES = {
 
 def compare_steps(case, dtype, max_width, device):
     """Runs both steps side by side. Request `i` starts at step `i % 2`, so first steps meet later ones."""
-    from tensorrt_llm_ext.beams.triton_step import TritonStep
+    from tensorrt_llm_ext.kernels.beam_step import TritonStep
 
     triton_step, generator = TritonStep(max_width, dtype, device), torch.Generator().manual_seed(0)
     width, count = case.width, len(case.requests)
@@ -270,7 +270,7 @@ def test_the_embedded_host_equals_transformers_through_the_kernels(monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_the_torch_step_takes_over_with_one_warning(device, monkeypatch, caplog):
-    monkeypatch.setitem(sys.modules, "tensorrt_llm_ext.beams.triton_step", None)
+    monkeypatch.setitem(sys.modules, "tensorrt_llm_ext.kernels.beam_step", None)
     telemetry.warn_once.cache_clear()
     searcher, entry = BeamSearcher(1, 2, 8, torch.device(device)), start(2, 0)
     logits = torch.tensor([[0.0, 3, 1, 2]] * 2, device=device)

@@ -11,7 +11,17 @@ from pathlib import Path
 
 from tests.standin import activate, handover
 
-STAGED = ("beams", "processors", "prompts", "scheduling", "telemetry", "transfer", "trtllm", "vocabulary")
+STAGED = (
+    "beams",
+    "kernels",
+    "processors",
+    "prompts",
+    "scheduling",
+    "telemetry",
+    "transfer",
+    "trtllm",
+    "vocabulary",
+)
 
 
 class ForkCopies:

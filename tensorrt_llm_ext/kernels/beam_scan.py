@@ -8,7 +8,7 @@ its tiles' maxima, its chunks' maxima, its chunks' sums of exp(logit - maximum),
 import triton
 import triton.language as tl
 
-from . import state
+from ..beams import state
 
 FAN = tl.constexpr(64)
 CHUNK = tl.constexpr(FAN.value**2)

@@ -8,14 +8,15 @@ search descends three levels (chunks, tiles, logits) and reads only k tiles of t
 import triton
 import triton.language as tl
 
-from . import news, state
-from .options import EarlyStopping
-from .triton_keys import LOWEST_KEY, append, block_offsets, key_id, key_value, make_key, narrow, rank
-from .triton_scan import CHUNK, FAN, NEG_INF, record_parts
+from ..beams import news, state
+from ..beams.options import EarlyStopping
+from .beam_scan import CHUNK, FAN, NEG_INF, record_parts
+from .sort_keys import LOWEST_KEY, append, block_offsets, key_id, key_value, make_key, narrow, rank
 
 # Triton reads only globals that are marked as constants.
 _INTEGERS = tl.constexpr(state.INTEGERS)
 _STEP = tl.constexpr(state.STEP)
+_PROMPT_LEN = tl.constexpr(state.PROMPT_LEN)
 _MAX_NEW_TOKENS = tl.constexpr(state.MAX_NEW_TOKENS)
 _EARLY_STOPPING = tl.constexpr(state.EARLY_STOPPING)
 _CANDIDATES_PER_BEAM = tl.constexpr(state.CANDIDATES_PER_BEAM)
@@ -276,3 +277,31 @@ def _bits(values):
 def _power(length, exponent):
     """In float64, so that the float32 result is exact wherever it can be."""
     return tl.exp(tl.log(length.to(tl.float64)) * exponent.to(tl.float64)).to(tl.float32)
+
+
+@triton.jit
+def advance_table(
+    layout, integers, sources, width, table, max_width, max_len,
+    BEAMS: tl.constexpr, POSITIONS: tl.constexpr, EARLY: tl.constexpr,
+):  # fmt: skip
+    """`BeamState.advance_table`, for a step that has already been counted.
+
+    Grid: (blocks of generated positions, batch). A program holds all beams, so it can work in place.
+    """
+    request = tl.program_id(1)
+    slot = tl.load(layout + request)
+    if EARLY:
+        tl.extra.cuda.gdc_wait()  # for the selection
+    newest = tl.load(integers + slot * _INTEGERS + _STEP) - 1
+    offsets = tl.program_id(0) * POSITIONS + tl.arange(0, POSITIONS)[None, :]
+    positions = tl.load(integers + slot * _INTEGERS + _PROMPT_LEN) + offsets
+    beams = tl.arange(0, BEAMS)[:, None]
+    source = tl.load(sources + request * width + beams, beams < width, other=0)
+    table += slot.to(tl.int64) * max_width * max_len
+
+    inside = (beams < width) & (positions < max_len)
+    inherits = inside & (offsets < newest) & (source != beams)
+    inherited = tl.load(table + source * max_len + positions, inherits, other=0)
+    tl.debug_barrier()
+    changes = inherits | (inside & (offsets == newest))
+    tl.store(table + beams * max_len + positions, tl.where(inherits, inherited, beams), changes)

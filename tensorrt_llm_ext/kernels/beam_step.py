@@ -13,14 +13,13 @@ import torch
 import triton
 from torch import Tensor
 
-from . import news
-from .options import SearchOptions
-from .state import BeamState, StepBatch
-from .torch_step import torch_step
-from .triton_launch import Kernel
-from .triton_scan import CHUNK, FAN, TERMS, scan_logits
-from .triton_select import select_beams
-from .triton_table import advance_table
+from ..beams import news
+from ..beams.options import SearchOptions
+from ..beams.state import BeamState, StepBatch
+from ..beams.torch_step import torch_step
+from .beam_scan import CHUNK, FAN, TERMS, scan_logits
+from .beam_select import advance_table, select_beams
+from .launch import Kernel
 
 #: Per request. Ranking them takes quadratic time, so the torch step takes larger searches.
 MOST_CANDIDATES = 4096
