@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ..telemetry import warn_once
-from ..transfer import to_device, to_host
+from ..transfer import to_device, to_host, upload
 from ..vocabulary import Vocabulary
 from . import news
 from .search import Search
@@ -27,26 +27,34 @@ class Entry(NamedTuple):
 
     search: Search
     slot: int
-    #: Its first row in the logits. It has one row on its first step, and `width` rows later.
+    #: Its first row in the logits. It has one row on its first step, and a row per beam later.
     row: int
 
 
 @dataclass
 class StepNews:
-    """What a step of one width found. Readable once the stream that ran the step has been waited for."""
+    """What a step found. Readable once the stream that ran the step has been waited for."""
 
-    #: On the host, int32 [batch, FIELDS, width].
-    blocks: Any
-    #: By index in the batch, for requests with `logprobs` above 1: tokens and log-probabilities.
+    #: On the host, for each group of similar widths: int32 [requests, FIELDS, the group's width].
+    groups: list[Any]
+    #: For each entry of the step: its group, its index in that, and its own width.
+    places: list[tuple[int, int, int]]
+    #: By entry, for requests with `logprobs` above 1: tokens and log-probabilities.
     alternatives: dict[int, tuple[Any, Any]]
     #: False while the values lie where the device writes them.
     settled: bool = True
+
+    @property
+    def blocks(self) -> np.ndarray:
+        """[entries, FIELDS, width], of a step whose entries have one width."""
+        (blocks,) = self.settle().groups
+        return blocks
 
     def settle(self) -> StepNews:
         """Moves the values out of pinned memory into NumPy arrays, which also pickle far faster."""
         if not self.settled:
             self.settled = True
-            self.blocks = np.asarray(self.blocks).copy()
+            self.groups = [np.asarray(blocks).copy() for blocks in self.groups]
             self.alternatives = {
                 index: (tokens.numpy().copy(), log_probs.numpy().copy())
                 for index, (tokens, log_probs) in self.alternatives.items()
@@ -54,30 +62,47 @@ class StepNews:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepNews, (self.settle().blocks, self.alternatives)
+        return StepNews, (self.settle().groups, self.places, self.alternatives)
 
     def deliver(self, searches: Sequence[Search | None]) -> None:
-        """Records the news with each request's search, in batch order. None skips a request."""
-        blocks = self.settle().blocks
-        progress = blocks[:, news.PROGRESS, 0].tolist()
-        for index, search in enumerate(searches):
+        """Records the news with each entry's search. None skips an entry."""
+        groups = self.settle().groups
+        for entry, (search, (group, index, width)) in enumerate(zip(searches, self.places, strict=True)):
             if search is not None:
-                search.record(blocks[index], progress[index], self.alternatives.get(index))
+                block = groups[group][index, :, :width]
+                search.record(block, block.item(news.PROGRESS, 0), self.alternatives.get(entry))
 
     def tokens(self) -> list[list[int]]:
-        """Each request's newest token per beam."""
-        return self.settle().blocks[:, news.TOKEN].tolist()
+        """Each entry's newest token per beam."""
+        return self._per_beam(news.TOKEN)
+
+    def sources(self) -> list[list[int]]:
+        """For each entry, the beam that each of its beams extends."""
+        return self._per_beam(news.SOURCE)
+
+    def _per_beam(self, field: int) -> list[list[int]]:
+        values = [blocks[:, field].tolist() for blocks in self.settle().groups]
+        return [values[group][index][:width] for group, index, width in self.places]
+
+
+class _Group(NamedTuple):
+    """Entries of similar widths, which share one set of launches."""
+
+    members: list[int]
+    width: int
+    layout: torch.Tensor
+    most_candidates: int
+    has_stop_strings: bool
 
 
 class _Plan(NamedTuple):
-    """What follows from a batch's entries. It holds for as long as the same requests keep their places."""
+    """What follows from a step's entries. It holds for as long as the same requests keep their places."""
 
     slots: tuple[int, ...]
     rows: tuple[int, ...]
-    layout: torch.Tensor
     rows_needed: int
-    most_candidates: int
-    has_stop_strings: bool
+    groups: list[_Group]
+    places: list[tuple[int, int, int]]
     #: The entries that ask for more than the chosen token's log-probability.
     with_alternatives: list[int]
 
@@ -93,7 +118,7 @@ class BeamSearcher:
     ) -> None:
         self.state = BeamState(slots, max_width, max_len, device)
         self.vocabulary = vocabulary
-        self._plans: dict[int, _Plan] = {}  # by width
+        self._plans: dict[int, _Plan] = {}  # by the first entry's width
         self._triton_steps: dict[torch.dtype, TritonStep | None] = {}
 
     def warm_up(self, dtype: torch.dtype) -> None:
@@ -117,69 +142,83 @@ class BeamSearcher:
             self._triton_steps[dtype] = triton_step
 
     def step(self, logits: torch.Tensor, entries: Sequence[Entry]) -> StepNews:
-        """Advances requests of one width by a token, without waiting for the device.
+        """Advances requests of any widths by a token, without waiting for the device.
 
         logits: [rows, vocab]. Each request's previous news must have been delivered, and its search must
         not be done. Afterwards `state.tokens` and `state.table` hold what the next forward pass reads.
         """
         searches, slots, rows = zip(*entries, strict=True)
         steps = [len(search.trellis.steps) for search in searches]
-        width, (row_count, vocab_size) = searches[0].options.width, logits.shape
-        plan = self._plans.get(width)
+        row_count, vocab_size = logits.shape
+        plan = self._plans.get(searches[0].options.width)
         if plan is None or plan.slots != slots or plan.rows != rows or 0 in steps:
             plan = self._plan(entries, steps)
         if plan.rows_needed > row_count:
             raise ValueError(f"the beams need {plan.rows_needed} rows of logits, and there are {row_count}")
-        endings = self._string_endings(entries, width, vocab_size) if plan.has_stop_strings else None
-        batch = StepBatch(width, plan.layout, max(steps), plan.most_candidates, endings)
 
         self.warm_up(logits.dtype)
         triton_step = self._triton_steps[logits.dtype]
-        blocks: Any
-        if triton_step is not None and triton_step.takes(logits, batch):
-            blocks = triton_step(self.state, logits, batch)
-        else:
-            blocks = to_host(torch_step(self.state, logits, batch))
+        found: list[Any] = []
+        for group in plan.groups:
+            batch = StepBatch(group.width, group.layout, max(steps), group.most_candidates)
+            if group.has_stop_strings:
+                members = [searches[index] for index in group.members]
+                batch.endings = self._string_endings(members, group.width, vocab_size)
+            if triton_step is not None and triton_step.takes(logits, batch):
+                found.append(triton_step(self.state, logits, batch))
+            else:
+                found.append(to_host(torch_step(self.state, logits, batch)))
         alternatives = {index: _alternatives(logits, entries[index]) for index in plan.with_alternatives}
-        return StepNews(blocks, alternatives, settled=False)
+        return StepNews(found, plan.places, alternatives, settled=False)
 
-    def follow(self, entries: Sequence[Entry], sources: np.ndarray) -> None:
+    def follow(self, entries: Sequence[Entry], sources: Sequence[Sequence[int]] | np.ndarray) -> None:
         """Updates the table for a step that another rank took, before its news is delivered.
 
-        sources: [entries, width].
+        sources: for each entry, what `StepNews.sources` gives.
         """
         self._start_new(entries)
         device = self.state.device
-        self.state.advance_table(
-            to_device([entry.slot for entry in entries], torch.int64, device),
-            to_device(sources.tolist(), torch.int64, device),
-            max(len(entry.search.trellis.steps) for entry in entries),
-        )
+        widths = [len(each) for each in sources]
+        for members in _similar_widths(widths):
+            width = max(widths[index] for index in members)
+            self.state.advance_table(
+                to_device([entries[index].slot for index in members], torch.int64, device),
+                to_device([_padded(sources[index], width, 0) for index in members], torch.int64, device),
+                max(len(entries[index].search.trellis.steps) for index in members),
+            )
 
     def _plan(self, entries: Sequence[Entry], steps: list[int]) -> _Plan:
         searches, slots, rows = zip(*entries, strict=True)
         options = [search.options for search in searches]
-        state, width = self.state, options[0].width
+        state, widths = self.state, [each.width for each in options]
         # The kernels check no index.
-        if width > state.max_width or min(slots + rows) < 0 or max(slots) >= state.slots:
+        if max(widths) > state.max_width or min(slots + rows) < 0 or max(slots) >= state.slots:
             raise ValueError(
-                f"width {width} at slots {slots} and rows {rows} doesn't fit a search state of "
+                f"width {max(widths)} at slots {slots} and rows {rows} doesn't fit a search state of "
                 f"{state.slots} slots and width {state.max_width}"
             )
         live_widths = [each.live_width(step) for each, step in zip(options, steps, strict=True)]
-        plan = _Plan(
-            slots,
-            rows,
-            layout=to_device([slots, rows, live_widths], torch.int32, state.device),
-            rows_needed=max(row + (width if step else 1) for row, step in zip(rows, steps, strict=True)),
-            most_candidates=width * max(search.candidates_per_beam for search in searches),
-            has_stop_strings=any(search.stop_strings for search in searches),
-            with_alternatives=[index for index, each in enumerate(options) if (each.logprobs or 0) > 1],
-        )
+        groups: list[_Group] = []
+        places = [(0, 0, 0)] * len(entries)
+        for members in _similar_widths(widths):
+            for place, index in enumerate(members):
+                places[index] = (len(groups), place, widths[index])
+            layout = [[column[index] for index in members] for column in (slots, rows, live_widths)]
+            group = _Group(
+                members,
+                width=max(widths[index] for index in members),
+                layout=upload(np.array(layout, dtype=np.int32), state.device),
+                most_candidates=max(widths[index] * searches[index].candidates_per_beam for index in members),
+                has_stop_strings=any(searches[index].stop_strings for index in members),
+            )
+            groups.append(group)
+        ends = (row + (width if step else 1) for row, width, step in zip(rows, widths, steps, strict=True))
+        with_alternatives = [index for index, each in enumerate(options) if (each.logprobs or 0) > 1]
+        plan = _Plan(slots, rows, max(ends), groups, places, with_alternatives)
         if 0 in steps:
             self._start_new(entries)
         elif all(step + 1 >= len(each.width_schedule) for each, step in zip(options, steps, strict=True)):
-            self._plans[width] = plan
+            self._plans[widths[0]] = plan
         return plan
 
     def _start_new(self, entries: Sequence[Entry]) -> None:
@@ -194,17 +233,27 @@ class BeamSearcher:
             taken = {slot for slot, *_ in new}
             self._plans = {width: plan for width, plan in self._plans.items() if taken.isdisjoint(plan.slots)}
 
-    def _string_endings(self, entries: Sequence[Entry], width: int, vocab_size: int) -> StringEndings:
+    def _string_endings(self, searches: Sequence[Search], width: int, vocab_size: int) -> StringEndings:
         indices: dict[MaskKey, int] = {}
+        keys = (search.stop_strings.mask_keys() if search.stop_strings else [] for search in searches)
         mask_of_beam = [
-            [indices.setdefault(key, len(indices)) for key in search.stop_strings.mask_keys()]
-            if search.stop_strings
-            else [-1] * width
-            for search, _, _ in entries
+            _padded([indices.setdefault(key, len(indices)) for key in each], width, -1) for each in keys
         ]
         device = self.state.device
         masks = [ending_mask(self.vocabulary, key, vocab_size, device) for key in indices]
         return StringEndings(torch.stack(masks), to_device(mask_of_beam, torch.int32, device))
+
+
+def _similar_widths(widths: Sequence[int]) -> Iterable[list[int]]:
+    """Indices, in groups of widths up to 8, 32, 128 and so on, so that padding at most quadruples one."""
+    groups: dict[int, list[int]] = {}
+    for index, width in enumerate(widths):
+        groups.setdefault(((width - 1) | 7).bit_length() // 2, []).append(index)
+    return groups.values()
+
+
+def _padded(values: Sequence[int], width: int, filler: int) -> list[int]:
+    return [*values, *[filler] * (width - len(values))]
 
 
 def _alternatives(logits: torch.Tensor, entry: Entry) -> tuple[torch.Tensor, torch.Tensor]:

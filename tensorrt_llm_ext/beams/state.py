@@ -10,8 +10,8 @@ from ..transfer import to_device
 from .options import SearchOptions
 
 # Columns of `BeamState.integers`.
-INTEGERS = 6
-STEP, PROMPT_LEN, MAX_NEW_TOKENS, EARLY_STOPPING, CANDIDATES_PER_BEAM, NORMALIZE = range(INTEGERS)
+INTEGERS = 7
+STEP, PROMPT_LEN, MAX_NEW_TOKENS, EARLY_STOPPING, CANDIDATES_PER_BEAM, NORMALIZE, WIDTH = range(INTEGERS)
 # Columns of `BeamState.floats`.
 FLOATS = 3
 LENGTH_PENALTY, DIVERSITY_RATE, INVERSE_TEMPERATURE = range(FLOATS)
@@ -27,11 +27,12 @@ class StringEndings:
 
 @dataclass
 class StepBatch:
-    """Requests of one width that take a step together."""
+    """Requests that take a step together. A narrower one is padded with dead beams, which have no rows."""
 
+    #: Of the widest request.
     width: int
     #: int32 [3, batch]: each request's slot, its first row in the logits, and its live width after this
-    #: step. A request has one row on its first step and `width` rows later.
+    #: step. A request has one row on its first step and a row per beam later.
     layout: torch.Tensor
     #: Bounds over the batch, known on the host: steps already taken, and candidates to select.
     most_steps: int
@@ -67,7 +68,7 @@ class BeamState:
             capacity = needed
         integers, floats = [], []
         for slot, options, prompt_len, max_new_tokens in requests:
-            settings = [options.early_stopping, options.candidates_per_beam, options.normalize]
+            settings = [options.early_stopping, options.candidates_per_beam, options.normalize, options.width]
             ending_ids = [*options.ending_ids, *[-1] * (capacity - len(options.ending_ids))]
             integers.append([slot, 0, prompt_len, max_new_tokens, *map(int, settings), *ending_ids])
             floats.append([options.length_penalty, options.diversity_rate, 1 / options.temperature])

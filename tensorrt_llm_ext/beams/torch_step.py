@@ -26,7 +26,8 @@ def torch_step(state: BeamState, logits: Tensor, batch: StepBatch) -> Tensor:
     beams = torch.arange(width, device=logits.device)
 
     # 1. Score every continuation of every live beam.
-    rows = first_rows[:, None] + beams * (lengths > 1)  # [batch, width]
+    own_widths = integers[:, columns.WIDTH, None].long()  # [batch, 1]
+    rows = first_rows[:, None] + beams * ((lengths > 1) & (beams < own_widths))  # [batch, width]
     scores, not_a_number = _continuations(logits[rows], state.scores[slots, :width], integers, floats)
 
     # 2. Keep the best candidates. The diversity term changes their order, not their scores.
@@ -53,7 +54,8 @@ def torch_step(state: BeamState, logits: Tensor, batch: StepBatch) -> Tensor:
     penalised = scores[:, :width] / lengths ** floats[:, columns.LENGTH_PENALTY, None]
     pool = torch.cat((state.pool[slots, :width], penalised.masked_fill(~ended, -torch.inf)), dim=1)
     pool = pool.topk(width, dim=1).values
-    done = _is_done(new_scores.amax(dim=1), pool[:, -1], lengths[:, 0], integers, floats) | not_a_number
+    worst_pooled = pool.gather(1, own_widths - 1)[:, 0]
+    done = _is_done(new_scores.amax(dim=1), worst_pooled, lengths[:, 0], integers, floats) | not_a_number
 
     state.tokens[slots, :width] = new_tokens.int()
     state.scores[slots, :width] = new_scores

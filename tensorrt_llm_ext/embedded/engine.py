@@ -85,7 +85,7 @@ class Engine:
         _run_processors(logits, first_rows)
 
         singles: dict[SingleJob, int] = {}
-        searches: dict[tuple[int, int], dict[BeamJob, int]] = defaultdict(dict)
+        searches: dict[int, dict[BeamJob, int]] = defaultdict(dict)
         for job, row in first_rows.items():
             if job.request.params.return_generation_logits:  # with the processors' edits, as upstream's are
                 rows = logits[row : row + (job.width if job.steps else 1)]
@@ -93,9 +93,9 @@ class Engine:
             if isinstance(job, SingleJob) and not job.failure:
                 singles[job] = row
             elif isinstance(job, BeamJob) and not job.failure:
-                searches[job.width, _table_length(job)][job] = row
+                searches[_table_length(job)][job] = row
         self._step_singles(logits, singles)
-        for (_, length), group in searches.items():
+        for length, group in searches.items():
             self._step_beams(logits, group, self._searcher(length))
         counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
 

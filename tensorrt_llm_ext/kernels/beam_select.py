@@ -21,6 +21,7 @@ _MAX_NEW_TOKENS = tl.constexpr(state.MAX_NEW_TOKENS)
 _EARLY_STOPPING = tl.constexpr(state.EARLY_STOPPING)
 _CANDIDATES_PER_BEAM = tl.constexpr(state.CANDIDATES_PER_BEAM)
 _NORMALIZE = tl.constexpr(state.NORMALIZE)
+_WIDTH = tl.constexpr(state.WIDTH)
 _FLOATS = tl.constexpr(state.FLOATS)
 _LENGTH_PENALTY = tl.constexpr(state.LENGTH_PENALTY)
 _DIVERSITY_RATE = tl.constexpr(state.DIVERSITY_RATE)
@@ -73,7 +74,8 @@ def select_beams(
     count = live_width * tl.load(integers + _CANDIDATES_PER_BEAM)
     mode, penalty = tl.load(integers + _EARLY_STOPPING), tl.load(floats + _LENGTH_PENALTY)
     scale, diversity = tl.load(floats + _INVERSE_TEMPERATURE), tl.load(floats + _DIVERSITY_RATE)
-    worst_pooled = tl.load(pool + width - 1)
+    last_pooled = tl.load(integers + _WIDTH) - 1
+    worst_pooled = tl.load(pool + last_pooled)
     best = keys + request.to(tl.int64) * keys_per_request  # the ranked keys, and after them the work list
     keys = best + tl.maximum(count, width)
     chunks = tl.cdiv(vocab, CHUNK)
@@ -130,7 +132,7 @@ def select_beams(
     # 4. Update the pool, and see whether a live beam could still enter it.
     if ended > 0:
         rank(keys, 2 * width, best, width, THREADS)
-        worst_pooled = key_value(tl.load(best + width - 1))
+        worst_pooled = key_value(tl.load(best + last_pooled))
     if (mode == _NEVER) & (penalty > 0):
         divisor = _power(max_length, penalty)
     can_improve = tl.div_rn(best_live, divisor) > worst_pooled

@@ -38,18 +38,17 @@ def run(cases, score=logits_after, after_step=lambda searcher, entries: None):
     for step in itertools.count():
         if all(search.done for search in searches):
             return searches
-        for width in {search.options.width for search in searches}:
-            rows, entries = [], []
-            for slot, search in enumerate(searches[: step + 1]):
-                if search.options.width == width and not search.done:
-                    entries.append(Entry(search, slot, sum(map(len, rows))))
-                    rows.append(score(cases[slot][0], histories_of(search)))
-            if entries:
-                news = searcher.step(torch.cat(rows).to(DEVICE), entries)
-                if DEVICE.type == "cuda":
-                    torch.cuda.synchronize()
-                pickle.loads(pickle.dumps(news)).deliver([entry.search for entry in entries])
-                after_step(searcher, entries)
+        rows, entries = [], []
+        for slot, search in enumerate(searches[: step + 1]):
+            if not search.done:
+                entries.append(Entry(search, slot, sum(map(len, rows))))
+                rows.append(score(cases[slot][0], histories_of(search)))
+        if entries:
+            news = searcher.step(torch.cat(rows).to(DEVICE), entries)
+            if DEVICE.type == "cuda":
+                torch.cuda.synchronize()
+            pickle.loads(pickle.dumps(news)).deliver([entry.search for entry in entries])
+            after_step(searcher, entries)
 
 
 @functools.cache

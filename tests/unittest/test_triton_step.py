@@ -103,6 +103,7 @@ CASES = {
     "width_schedule": Case(6, 300, [{"width_schedule": (2, 6, 3)}, {"width_schedule": (6, 1), "end_id": 0}]),
     "endings": Case(4, 12, ENDINGS, steps=8),
     "endings_with_ties": Case(3, 12, [each | EXACT for each in ENDINGS], shape=coarse, steps=8),
+    "mixed_widths": Case(8, 12, [each | {"width": 8 - i} for i, each in enumerate(ENDINGS[:7])], steps=6),
     "stop_strings": Case(4, 130, [{}, {"end_id": 4}, EXACT], stop_strings=True),
     "many_stop_tokens": Case(
         4, 900, [{"stop_token_ids": tuple(range(1, 300)), **EXACT}, {}], low_tokens_first
@@ -123,13 +124,13 @@ def compare_steps(case, dtype, max_width, device):
 
     triton_step, generator = TritonStep(max_width, dtype, device), torch.Generator().manual_seed(0)
     width, count = case.width, len(case.requests)
-    options = [SearchOptions(width, width, **fields) for fields in case.requests]
+    options = [SearchOptions(**{"width": width, "returned": 1, **fields}) for fields in case.requests]
     ours, reference = (BeamState(count + 1, max_width, case.steps + count, device) for _ in range(2))
     for state in (ours, reference):
         state.reset([(count - i, options[i], 1 + i, case.steps - 1) for i in range(count)])
     for step in range(case.steps):
         taken = {i: step - i % 2 for i in range(count) if step >= i % 2}
-        rows = np.cumsum([0] + [width if steps else 1 for steps in taken.values()]).tolist()
+        rows = np.cumsum([0] + [options[i].width if steps else 1 for i, steps in taken.items()]).tolist()
         logits = case.shape(torch.randn(rows.pop(), case.vocab, generator=generator) * 3, step)
         logits = logits.to(device, dtype)
         logits = case.view(logits) if case.view else logits
@@ -138,7 +139,7 @@ def compare_steps(case, dtype, max_width, device):
             width,
             torch.tensor(layout, dtype=torch.int32, device=device),
             most_steps=step,
-            most_candidates=width * max(options[i].candidates_per_beam for i in taken),
+            most_candidates=max(options[i].width * options[i].candidates_per_beam for i in taken),
         )
         if case.stop_strings:
             masks = torch.rand(3, case.vocab, generator=generator) < 0.3
@@ -192,7 +193,7 @@ def test_equals_the_torch_step_in_the_interpreter():
     pytest.importorskip("triton")
     # Triton reads the variable when it is imported.
     subprocess.run(
-        [sys.executable, __file__, "ties", "nan", "stop_strings", "width_schedule"],
+        [sys.executable, __file__, "ties", "nan", "stop_strings", "width_schedule", "mixed_widths"],
         env={**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])},
         check=True,
     )
@@ -281,6 +282,40 @@ def test_the_torch_step_takes_over_with_one_warning(device, monkeypatch, caplog)
         assert advance(searcher, logits, [entry]).tokens() == [[1, 3]]
         advance(searcher, logits, [entry])
     assert ["slower torch step" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
+def test_mixed_widths_in_one_step_equal_a_step_each(device):
+    widths = [3, 40, 8, 2, 9, 33, 5]
+    together, apart, follower = (BeamSearcher(len(widths), 40, 16, torch.device(device)) for _ in range(3))
+    rows = np.cumsum([0, *widths]).tolist()
+    ours, theirs = (
+        [start(width, slot, rows[slot], end_id=1, logprobs=2) for slot, width in enumerate(widths)]
+        for _ in range(2)
+    )
+    for seed in range(12):
+        logits = random_logits(rows[-1], 30, device, seed)
+        logits[:, 1] += 2
+        entries = [entry for entry in ours if not entry.search.done]
+        if not entries:
+            break
+        step = together.step(logits, entries)
+        alone = [advance(apart, logits, [theirs[entry.slot]]) for entry in entries]
+        follower.follow(entries, step.sources())
+        step.deliver([entry.search for entry in entries])
+        assert step.tokens() == [each.tokens()[0] for each in alone]
+        for slot, width in enumerate(widths):
+            assert ours[slot].search.done == theirs[slot].search.done
+            for searcher in (together, follower):
+                assert torch.equal(searcher.state.table[slot, :width], apart.state.table[slot, :width])
+    assert all(entry.search.done for entry in ours)
+    assert [entry.search.outputs() for entry in ours] == [entry.search.outputs() for entry in theirs]
+
+
+def test_widths_up_to_8_share_their_launches_and_are_not_padded_to_a_wide_request():
+    entries = [start(width, slot) for slot, width in enumerate([512, *range(2, 9)])]
+    step = BeamSearcher(8, 512, 4, torch.device("cpu")).step(random_logits(1, 600, "cpu"), entries)
+    assert [blocks.shape for blocks in step.groups] == [(1, news.FIELDS, 512), (7, news.FIELDS, 8)]
 
 
 def test_a_slots_next_request_does_not_inherit_its_plan():
