@@ -15,15 +15,16 @@ BLOCK = 4
 Policy, State = executor.CapacitySchedulerPolicy, runtime.LlmRequestState
 
 
-def make_cache(blocks=16, reuse=True, window=64):
+def make_cache(blocks=16, reuse=True, window=64, heads=(1,), size=2, dtype="FLOAT", full_layers=False):
+    windows = [window, 64] if full_layers else [window]
     cache = KVCacheManager(
-        num_kv_heads_per_layer=[1],
-        size_per_head=2,
+        num_kv_heads_per_layer=list(heads),
+        size_per_head=size,
         tokens_per_block=BLOCK,
-        blocks_per_window={window: (blocks, 0)},
-        max_attention_window_vec=[window],
+        blocks_per_window=dict.fromkeys(windows, (blocks, 0)),
+        max_attention_window_vec=windows,
         temp_attention_window_inputs=None,
-        dtype=runtime.DataType.FLOAT,
+        dtype=runtime.DataType[dtype],
         sink_token_length=0,
         max_sequence_length=64,
         enable_block_reuse=reuse,
@@ -39,6 +40,14 @@ def make_request(request_id, prompt, width=1, max_tokens=4, streaming=False, **f
 def admit(cache, request):
     cache.add_sequence(request.request_id, request.prompt_len, request.sampling_config.beam_width, request)
     return request
+
+
+def places(cache, request_id, width=1):
+    """[beam][position]: where a request's blocks lie in the first pool."""
+    table = torch.full((cache.num_pools, width, 2, 16), -1, dtype=torch.int32)
+    cache.copy_batch_block_offsets(table, [request_id], width, 0)
+    stride = 2 * cache.get_unique_primary_pool().shape[1]
+    return [[offset // stride for offset in row if offset >= 0] for row in table[0, :, 0].tolist()]
 
 
 def generating(request):
@@ -140,9 +149,60 @@ def test_block_offsets_take_as_many_rows_as_the_sequence_has_beams():
     cache, table = make_cache(), torch.full((1, 3, 2, 16), -1, dtype=torch.int32)
     admit(cache, make_request(1, [1, 2], width=2))
     cache.copy_batch_block_offsets(table, [1], 1, 0)
-    assert table[0, :, 0, 0].tolist() == [0, 2, -1]
+    assert (table[0, :, 0, 0] >= 0).tolist() == [True, True, False]
     with pytest.raises(IllegalAccess):
         cache.copy_batch_block_offsets(table, [1], 1, 2)
+
+
+def test_pools_have_the_native_shapes_and_strides():
+    cache, volume = make_cache(heads=(3, 3, 3)), 3 * BLOCK * 2
+    pool, layer = cache.get_unique_primary_pool(), cache.get_primary_pool_data(1)
+    assert pool.shape == (16, 3, 2, volume) and pool.is_contiguous()
+    assert (layer.shape, layer.stride()) == ((16, 2, volume), (6 * volume, volume, 1))
+    assert layer.data_ptr() == pool[0, 1].data_ptr()
+    assert cache.get_block_pool_pointers().tolist() == [[pool.data_ptr(), 0]]
+    with pytest.raises(IndexError):
+        cache.get_primary_pool_data(-1)
+
+
+def test_several_windows_have_no_unique_pool():
+    cache = make_cache(window=8, heads=(1, 1, 1), full_layers=True)
+    assert cache.get_layer_to_pool_mapping().tolist() == [[0, 0], [1, 0], [0, 1]]
+    with pytest.raises(RuntimeError, match="single window size"):
+        cache.get_unique_primary_pool()
+
+
+def test_no_block_lies_at_its_id():
+    cache = make_cache()
+    admit(cache, make_request(1, [1] * 16 * BLOCK))
+    (ids,), (found,) = cache.get_cache_block_ids(1, 64), places(cache, 1)
+    assert sorted(found) == sorted(ids) and all(map(int.__ne__, ids, found))
+
+
+@pytest.mark.parametrize("reuse", [False, True])
+def test_a_block_holds_nan_unless_it_is_written_or_kept_for_reuse(reuse):
+    cache = make_cache(blocks=2, reuse=reuse)
+    pool = cache.get_unique_primary_pool().zero_()  # as upstream does after its warm-up
+    request = admit(cache, make_request(1, [1] * 2 * BLOCK))
+    assert pool.isnan().all()
+    pool.fill_(1)
+    cache.remove_sequence(1, request, False)
+    assert pool.isfinite().all() if reuse else pool.isnan().all()
+    admit(cache, make_request(2, [2] * 2 * BLOCK))
+    assert pool.isnan().all()
+
+
+@pytest.mark.parametrize("still_held", [False, True])
+def test_partial_reuse_hands_on_the_first_tokens_of_every_head(still_held):
+    cache = make_cache(heads=(2,))
+    blocks, first = cache.get_primary_pool_data(0).view(16, 2, 2, BLOCK, 2), make_request(1, [1] * 5)
+    cache.store_context_blocks(admit(cache, first))
+    blocks[places(cache, 1)[0][0]] = 1
+    if not still_held:
+        cache.remove_sequence(1, first, False)
+    admit(cache, make_request(2, [1, 1, 1, 2, 2]))
+    block = blocks[places(cache, 2)[0][0]]
+    assert (block[:, :, :3] == 1).all() and block[:, :, 3:].isnan().all()
 
 
 def test_a_block_slides_out_of_the_window_of_one_beam_only():

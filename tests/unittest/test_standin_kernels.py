@@ -8,7 +8,7 @@ from tests.standin.errors import IllegalAccess
 from tests.standin.kernels import attention, collectives, faults
 from tests.standin.kernels.collectives import Strategy
 
-from .test_standin_bindings import BLOCK, admit, make_cache, make_request
+from .test_standin_bindings import BLOCK, admit, make_cache, make_request, places
 
 PROMPT = 2
 cpu_only = pytest.mark.skipif(device.REAL, reason="a GPU captures real graphs")
@@ -23,14 +23,16 @@ class Step:
         for index in range(requests):
             admit(self.cache, make_request(index, [index] * PROMPT, width))
         self.cache.copy_batch_block_offsets(offsets, list(range(requests)), width, 0)
-        values = self.cache.get_primary_pool_data(0)[:, 1].view(rows, BLOCK, 2)
-        values[:, PROMPT] = 4.0 * torch.arange(rows)[:, None]  # each row's first generated token
+        blocks = self.cache.get_primary_pool_data(0).view(rows, 2, BLOCK, 2)
+        blocks[:, :, : PROMPT + 1] = 0
+        for row in range(rows):  # each row's first generated token
+            blocks[offsets[0, row, 0, 0] // 2, 1, PROMPT] = 4.0 * row
         lengths = torch.full((rows,), PROMPT + 2, dtype=torch.int32)
         self.table = torch.zeros(requests, width, 8, dtype=torch.int32, device=device.DEVICE)
         self.call = attention._Call(*[None] * len(attention._Call._fields))._replace(
             qkv=torch.zeros(rows, (heads + 2) * 2, device=device.DEVICE),
             output=torch.zeros(rows, heads * 2, device=device.DEVICE),
-            workspace=torch.zeros(0),
+            workspace=torch.zeros(0, dtype=torch.int8),
             lengths=lengths.to(device.DEVICE),
             host_lengths=lengths.clone(),
             prompt_lengths=(lengths - 2).to(device.DEVICE),
@@ -63,6 +65,21 @@ def test_each_beam_reads_the_row_that_the_table_names():
     step.table[:, :, PROMPT] = torch.tensor([[1, 0], [1, 1]])
     step.table[:, :, :PROMPT] = device.POISON  # the kernel skips the prompt's entries
     assert step.ancestors() == [1, 0, 3, 3]
+
+
+def test_a_block_is_written_head_by_head_and_the_rest_stays_nan():
+    step, cache = Step(requests=1, width=1), make_cache(heads=(2,))
+    admit(cache, make_request(0, [1] * 3))
+    offsets, three = torch.zeros(1, 1, 2, 16, dtype=torch.int32), torch.tensor([3], dtype=torch.int32)
+    cache.copy_batch_block_offsets(offsets, [0], 1, 0)
+    qkv = torch.randn(3, 3, 2, 2, device=device.DEVICE)  # [token, query or key or value, head, size]
+    context = {"host_request_types": three * 0, "host_lengths": three, "host_prompt_lengths": three}
+    memory = {"block_offsets": offsets.to(device.DEVICE), "pool_pointers": cache.get_block_pool_pointers()}
+    output = qkv.new_zeros(3, 4)
+    step.ancestors(qkv=qkv.flatten(1), output=output, heads=2, kv_heads=2, **context, **memory)
+    block = cache.get_primary_pool_data(0)[places(cache, 0)[0][0]].view(2, 2, BLOCK, 2)
+    assert torch.equal(block[:, :, :3], qkv[:, 1:].permute(1, 2, 0, 3))
+    assert block[:, :, 3:].isnan().all() and output.isfinite().all()
 
 
 def test_a_narrow_view_of_a_wider_table_is_misread_without_an_error():
@@ -120,13 +137,21 @@ def test_a_graph_runs_nothing_in_capture_and_no_python_in_replay():
 
 
 @cpu_only
-def test_a_graph_is_stale_once_the_workspace_has_grown():
-    small, large, graph = Step(requests=1), Step(requests=2), graphs.RecordedGraph()
+@pytest.mark.parametrize("cause", ["tokens", "table"])
+def test_a_graph_is_stale_once_the_workspace_has_grown(cause):
+    """At a width above 1 it is sized by the table's length, however few the rows."""
+    small, graph = Step(requests=1, width=1), graphs.RecordedGraph()
+    small.call = small.call._replace(max_num_requests=8192)
     small.ancestors()
     with graphs.record(graph):
         attention.attention(*small.call)
+    shared = {"workspace": small.call.workspace, "max_num_requests": 8192}
+    Step(requests=2).ancestors(**shared)
     graph.replay()
-    large.ancestors(workspace=small.call.workspace)
+    if cause == "tokens":
+        Step(requests=20).ancestors(**shared)
+    else:
+        Step(requests=1).ancestors(**shared, indirection=torch.zeros(1, 2, 1 << 24, dtype=torch.int32))
     with pytest.raises(IllegalAccess, match="workspace"):
         graph.replay()
 

@@ -3,6 +3,7 @@
 After `WindowBlockManager` in batch_manager/kvCacheManager.cpp, less priorities and host offloading.
 """
 
+import random
 from collections import Counter, OrderedDict
 from typing import NamedTuple
 
@@ -41,10 +42,10 @@ def block_keys(request, length, block_size, partial):
 
 
 class Block:
-    __slots__ = ("children", "id", "key", "owner", "parent", "refs")
+    __slots__ = ("children", "id", "key", "owner", "parent", "place", "refs")
 
-    def __init__(self, id):
-        self.id, self.refs, self.children = id, 0, {}
+    def __init__(self, id, place=None):
+        self.id, self.place, self.refs, self.children = id, place, 0, {}
         self.key = self.parent = self.owner = None
 
     def leave_tree(self):
@@ -64,18 +65,27 @@ class Sequence:
         self.blocks = {window: [[] for _ in range(width)] for window in windows}  # window: [beam][position]
         self.detached = 0  # blocks that slid out of the window; one count for all windows
         self.reusable = True  # false once another sequence takes one of those
+        self.offsets = None  # [pool][beam, key or value, block], kept until a block comes or goes
+
+
+def _scattered(count):
+    """Blocks whose ids are not their places in the pool, as is so once blocks have been offloaded."""
+    cycle = random.Random(0).sample(range(count), count)
+    places = dict(zip(cycle, cycle[1:] + cycle[:1], strict=True))
+    return [Block(id, places[id]) for id in range(count)]
 
 
 class WindowBlocks:
-    def __init__(self, window, count, block_size, sliding, partial_reuse, copy_on_partial_reuse, copy_block):
+    def __init__(self, window, count, block_size, sliding, partial_reuse, copy_on_partial_reuse):
         self.window, self.count, self.block_size, self.sliding = window, count, block_size, sliding
         self._partial_reuse, self._copy_on_partial_reuse = partial_reuse, copy_on_partial_reuse
-        self._copy_block = copy_block
+        self.pools = []
         self._root = Block(-1)
-        self.free = OrderedDict.fromkeys(map(Block, range(count)))  # least recently used first
+        self.free = OrderedDict.fromkeys(_scattered(count))  # least recently used first
         self.stats = Counter()
 
-    def _take(self, sequence):
+    def _take(self, sequence, source=None, tokens=0):
+        """A free block, which begins with the first `tokens` of `source`. That may be the block itself."""
         check(self.free, "No free blocks left.")
         block, _ = self.free.popitem(last=False)
         self.stats.update(total=1, new=int(block.key is None))
@@ -83,14 +93,25 @@ class WindowBlocks:
         if block.owner not in (None, sequence):
             block.owner.reusable = False
         block.owner = sequence
+        if source not in (None, block):
+            for pool in self.pools:
+                pool.copy(source.place, block.place, tokens)
+        self._spoil(block, tokens)
         return block
 
-    def _drop(self, block):
+    def _spoil(self, block, first_token=0):
+        for pool in self.pools:
+            pool.spoil(block.place, first_token)
+
+    def _drop(self, block, may_be_stored=False):
         block.refs = max(block.refs - 1, 0)
         if not block.refs:
             self.free[block] = None
+            if block.parent is None and not may_be_stored:
+                self._spoil(block)
 
     def _append(self, sequence, blocks):
+        sequence.offsets = None
         for beam, block in zip(sequence.blocks[self.window], blocks, strict=True):
             block.refs += 1
             beam.append(block)
@@ -128,11 +149,11 @@ class WindowBlocks:
             else:
                 parent = block if matched == self.block_size else None
                 if parent is None and (block.refs or block.children):
-                    source, block = block, self._take(sequence)
-                    self._copy_block(self.window, source.id, block.id, matched)
+                    block = self._take(sequence, source=block, tokens=matched)
                     block.key = key
                 elif parent is None:
                     block.leave_tree()
+                    self._spoil(block, matched)
                 self.free.pop(block, None)
                 reused += matched
                 self.stats["reused"] += 1
@@ -168,7 +189,7 @@ class WindowBlocks:
         while sequence.length - sequence.detached * self.block_size >= self.window + self.block_size:
             check(self.sliding, "only a sliding window loses blocks")
             check(sequence.width == 1, "a block cannot leave the attention window with beamWidth > 1")
-            self._drop(sequence.blocks[self.window][0][sequence.detached])
+            self._drop(sequence.blocks[self.window][0][sequence.detached], may_be_stored=True)
             sequence.detached += 1
         if (sequence.length - 1) % self.block_size == 0:
             self.allocate(sequence, shared=sequence.width == 1)
@@ -176,6 +197,7 @@ class WindowBlocks:
     def shrink(self, sequence):
         if sequence.length % self.window % self.block_size == 0:
             block = sequence.blocks[self.window][0].pop()
+            sequence.offsets = None
             self._drop(block)
             if not block.refs:
                 self.free.move_to_end(block, last=False)

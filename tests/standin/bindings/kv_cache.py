@@ -1,15 +1,15 @@
 """`KVCacheManager`, after batch_manager/kvCacheManager.cpp."""
 
 import enum
-import weakref
 from collections import Counter
 
+import numpy as np
 import torch
 
-from ..device import DEVICE
-from ..errors import check, in_bounds
+from ..errors import IllegalAccess, check
 from . import executor
 from .blocks import Sequence, WindowBlocks, block_keys
+from .pools import POOLS, Pool
 from .runtime import DataType
 from .values import struct_of
 
@@ -22,8 +22,6 @@ KvCacheStats = struct_of(
 )
 
 _DTYPES = {DataType.FLOAT: torch.float32, DataType.HALF: torch.float16, DataType.BF16: torch.bfloat16}
-# Attention is handed a pool's address. Each pool is [block, layer, key or value, token, head, size].
-POOLS = weakref.WeakValueDictionary()
 
 
 def _blocks(tokens, block_size):
@@ -45,6 +43,7 @@ class KVCacheManager:
         dtype,
         sink_token_length,
         max_sequence_length,
+        stream=0,
         enable_block_reuse=False,
         enable_partial_reuse=True,
         copy_on_partial_reuse=True,
@@ -53,6 +52,7 @@ class KVCacheManager:
         check(not sink_token_length, "sink tokens are not supported")
         self.tokens_per_block, self.enable_block_reuse = tokens_per_block, enable_block_reuse
         self._head_size, self._dtype, self._max_length = size_per_head, _DTYPES[dtype], max_sequence_length
+        self._stream = stream
         pattern = max_attention_window_vec
         # A pool holds the layers that have the same window and number of heads.
         self._kinds = [
@@ -70,7 +70,6 @@ class KVCacheManager:
                 window < max_sequence_length,
                 enable_partial_reuse,
                 copy_on_partial_reuse,
-                self._copy_block,
             )
             inputs = temp_attention_window_inputs
             paged = inputs is not None and inputs.paged_context_fmha
@@ -100,17 +99,19 @@ class KVCacheManager:
 
     def allocate_pools(self, use_uvm):
         for (window, heads), layers in self._layer_counts.items():
-            shape = self._windows[window].count, layers, 2, self.tokens_per_block, heads, self._head_size
-            pool = self._pools[window, heads] = torch.zeros(shape, dtype=self._dtype, device=DEVICE)
-            POOLS[pool.data_ptr()] = pool
+            blocks = self._windows[window]
+            shape = blocks.count, layers, heads, self.tokens_per_block, self._head_size
+            self._pools[window, heads] = Pool(*shape, self._dtype, self._stream)
+            blocks.pools.append(self._pools[window, heads])
 
     def release_pools(self):
         for pool in self._pools.values():
-            del POOLS[pool.data_ptr()]
-        self._pools.clear()
+            del POOLS[pool.data.data_ptr()]
+        for holder in (self._pools, *(blocks.pools for blocks in self._windows.values())):
+            holder.clear()
 
     def get_block_pool_pointers(self):
-        return torch.tensor([[pool.data_ptr(), 0] for pool in self._pools.values()])
+        return torch.tensor([[pool.data.data_ptr(), 0] for pool in self._pools.values()])
 
     def get_block_scale_pool_pointers(self):
         return torch.zeros((0, 2), dtype=torch.int64)
@@ -121,18 +122,16 @@ class KVCacheManager:
         return torch.tensor(rows, dtype=torch.int32)
 
     def get_primary_pool_data(self, layer):
+        """[block, key or value, head * token * size]: a view that strides over the pool's other layers."""
+        if not 0 <= layer < len(self._kinds):
+            raise IndexError(f"vector::_M_range_check: there is no layer {layer}")
         kind = self._kinds[layer]
-        return self._pools[kind][:, self._kinds[:layer].count(kind)].flatten(2)
+        return self._pools[kind].data[:, self._kinds[:layer].count(kind)]
 
-    @torch.inference_mode()
-    def _copy_block(self, window, source, target, tokens):
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()  # the native copy waits for the engine's stream, and the reverse
-        for (pool_window, _), pool in self._pools.items():
-            if pool_window == window:
-                pool[target, :, :, :tokens] = pool[source, :, :, :tokens].clone()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
+    def get_unique_primary_pool(self):
+        """[block, layer, key or value, head * token * size]. It is the first pool, even if there are more."""
+        check(not self.is_variable_window, "getUniquePrimaryPool is only supported for a single window size")
+        return next(iter(self._pools.values())).data
 
     # Sequences
 
@@ -170,10 +169,8 @@ class KVCacheManager:
         sequence.length += 1
         for window, blocks in self._windows.items():
             blocks.grow(sequence)
-            held = len(sequence.blocks[window][0])
-            in_bounds(
-                held <= self.max_blocks_per_seq, f"request {request_id} outgrew its table of block offsets"
-            )
+            if len(sequence.blocks[window][0]) > self.max_blocks_per_seq:
+                raise IllegalAccess(f"Illegal memory access: request {request_id} outgrew its block offsets")
 
     def rewind_kv_cache(self, request_id, tokens):
         sequence = self._sequences.get(request_id)
@@ -223,15 +220,20 @@ class KVCacheManager:
         """Spaces requests by `beam_width`, but writes as many rows as each has beams."""
         table = output.numpy()  # [pool, row, key or value, block]
         for index, request_id in enumerate(request_ids):
-            first = offset + index * beam_width
-            for pool, ((window, _), layers) in enumerate(self._layer_counts.items()):
-                ids = self.get_cache_block_ids(request_id, window)
-                fits = first + len(ids) <= table.shape[1] and len(ids[0]) <= table.shape[3]
-                in_bounds(fits, f"the block offsets of request {request_id} do not fit their table")
-                rows = table[pool, first : first + len(ids), :, : len(ids[0])]
-                rows[:, 0] = ids
-                rows[:, 0] *= layers * 2
-                rows[:, 1] = rows[:, 0] + 1
+            sequence, first = self._sequence(request_id), offset + index * beam_width
+            for pool, rows in enumerate(sequence.offsets or self._list_offsets(sequence)):
+                target = table[pool, first : first + sequence.width, :, : rows.shape[2]]
+                if target.shape != rows.shape:
+                    raise IllegalAccess(f"Illegal memory access: no room for request {request_id}'s offsets")
+                target[...] = rows
+
+    def _list_offsets(self, sequence):
+        """An offset counts the keys or values of one block and layer, from the pool's start to layer 0's."""
+        sequence.offsets = []
+        for (window, _), layers in self._layer_counts.items():
+            places = np.array([[block.place for block in beam] for beam in sequence.blocks[window]])
+            sequence.offsets.append((places[:, None] * layers * 2 + [[0], [1]]).astype(np.int32))
+        return sequence.offsets
 
     # What the capacity scheduler asks
 
@@ -297,7 +299,7 @@ class KVCacheManager:
             missed_blocks=stats["missed"],
             cache_hit_rate=stats["reused"] / max(stats["reused"] + stats["missed"], 1),
             num_free_blocks_per_window_size=free,
-            allocated_bytes=sum(pool.nbytes for pool in self._pools.values()),
+            allocated_bytes=sum(pool.data.nbytes for pool in self._pools.values()),
         )
 
     def _nothing_pending(self):

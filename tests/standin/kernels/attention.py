@@ -8,9 +8,10 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from .. import graphs
-from ..bindings.kv_cache import POOLS
+from ..bindings.pools import POOLS
 from ..device import MULTIPROCESSORS
 from ..errors import check, in_bounds
+from . import workspace
 from .faults import bounded, raise_pending
 from .pointwise import rotate
 
@@ -24,7 +25,6 @@ _NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_l
 _Call = namedtuple("_Call", _NAMES)
 _CONTEXT, _CAUSAL = 0, 1
 _ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN
-_SHARED_MEMORY = 227 * 1024 - 2048  # what an H100 leaves a block for its attention scores
 _prepared = set()
 
 
@@ -41,7 +41,7 @@ def attention(*args):
     sizes, lengths = call.host_prompt_lengths.tolist()[:contexts], call.host_lengths.tolist()
     in_bounds(sum(sizes) <= len(call.qkv), "the prompts are longer than the input")
     in_bounds(len(types) <= call.block_offsets.shape[1], "more sequences than rows of block offsets")
-    _prepare(call)
+    _prepare(call, len(call.qkv) - sum(sizes))
     cache, start = _Cache(call), 0
     for row, size in enumerate(sizes):
         graphs.launch(functools.partial(_context, call, cache, row, start, size, lengths[row]))
@@ -55,7 +55,7 @@ def attention(*args):
         graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
 
 
-def _prepare(call):
+def _prepare(call, generation_tokens):
     """The allocations of the native op, of which only the timing and the sizes matter here."""
     key = call.layer, call.heads, call.head_size, call.beam_width, call.max_num_requests, call.window
     check(
@@ -63,13 +63,13 @@ def _prepare(call):
         "the first call at a beam width allocates, so cannot be captured",
     )
     _prepared.add(key)
-    if (workspace := call.workspace) is None:
+    if (space := call.workspace) is None:
         return
-    if workspace.numel() < len(call.qkv):
-        workspace.resize_(len(call.qkv))  # the native size grows with the number of tokens
-    size = workspace.numel()
+    if space.numel() < (needed := workspace.needed(call, generation_tokens)):
+        space.set_(space.new_empty(needed))  # `resize_`, less the copy of what nobody reads
+    size = space.numel()
     message = "the attention workspace has grown, and so moved, since this graph was captured"
-    graphs.before_replay(lambda: in_bounds(workspace.numel() == size, message))
+    graphs.before_replay(lambda: in_bounds(space.numel() == size, message))
     graphs.before_replay(raise_pending)
 
 
@@ -77,7 +77,7 @@ def _check_semaphores(call, rows, longest):
     """They are sized by requests, but a kernel that splits its rows takes one per row and head."""
     bytes_per_position = 4 if call.qkv.dtype == torch.float32 else 6
     # Rows are also split when they are too few to fill the GPU, but then there are enough semaphores.
-    split = min(longest, call.window) * bytes_per_position > _SHARED_MEMORY or (
+    split = min(longest, call.window) * bytes_per_position > workspace.SHARED_MEMORY or (
         os.environ.get("TRTLLM_ENABLE_MMHA_MULTI_BLOCK_DEBUG") == "1"
         and int(os.environ.get("TRTLLM_MMHA_BLOCKS_PER_SEQUENCE", 0)) > 1
     )
@@ -98,13 +98,15 @@ class _Cache:
         self.table = call.block_offsets[pool]  # [row, key or value, block]
 
     def locate(self, rows, positions):
-        """The pool as [slot, head, size], and the slots of the keys and values: [2, *positions.shape]."""
+        """The pool as [slot, size], and the slots of the keys and values: [2, *positions.shape, head]."""
         in_bounds(self._address in POOLS, "the KV cache has been freed")
-        pool, size = POOLS[self._address], self._block_size
+        pool, size = POOLS[self._address].blocks, self._block_size
         positions = bounded(positions, self.table.shape[-1] * size, "a position beyond the block table")
         blocks = self.table[rows, :, positions // size].movedim(-1, 0).long() + 2 * self._layer
         blocks = bounded(blocks, pool.shape[:3].numel(), "a block offset outside the KV cache")
-        return pool.flatten(0, 3), blocks * size + positions % size
+        heads = pool.shape[3]  # a block is [head, token, size]
+        starts = blocks * (heads * size) + positions % size
+        return pool.flatten(0, 4), starts[..., None] + torch.arange(0, heads * size, size, device=pool.device)
 
     def write(self, rows, positions, keys, values):
         pool, slots = self.locate(rows, positions)
