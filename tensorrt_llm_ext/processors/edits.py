@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 import torch
 
@@ -12,6 +10,8 @@ from ..transfer import upload
 _BANNED = -torch.inf
 #: Sending a batch's edits to a GPU takes the host as long as launching about this many kernels.
 _KERNELS_PER_UPLOAD = 4
+#: uint8 [256 × 8]: per byte value, eight booleans that say which of its bits are clear.
+_CLEAR_BITS = 1 - np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
 
 
 def is_host_float32(logits: torch.Tensor) -> bool:
@@ -117,9 +117,11 @@ class Edits:
 
     def _flush_bitmasks(self) -> None:
         rows, bitmasks = zip(*self._bitmasks, strict=True)
-        packed = self._joined(bitmasks)  # [rows, bytes]
-        unpacked = _clear_bits(packed.device).index_select(0, packed.flatten().int())
-        banned = unpacked.view(torch.bool).view(len(packed), -1)[:, : self.vocab_size]
+        # The table shares the masks' upload, so that nothing has to stay on the device.
+        sent = self._joined([_CLEAR_BITS, *(bitmask.ravel() for bitmask in bitmasks)])
+        table, packed = sent[: len(_CLEAR_BITS)].view(torch.int64), sent[len(_CLEAR_BITS) :]
+        unpacked = table.index_select(0, packed.int()).view(torch.bool)
+        banned = unpacked.view(-1, 8 * bitmasks[0].shape[1])[:, : self.vocab_size]
         if span := adjoining(rows):
             self.view(span).masked_fill_(banned, _BANNED)
         else:
@@ -145,10 +147,3 @@ def adjoining(spans: list[range] | tuple[range, ...]) -> range | None:
 
 def row_index(spans: list[range] | tuple[range, ...], device: torch.device) -> torch.Tensor:
     return upload(np.array([row for span in spans for row in span], dtype=np.int64), device)
-
-
-@functools.cache
-def _clear_bits(device: torch.device) -> torch.Tensor:
-    """int64 [256]: per byte value, eight booleans that say which of its bits are clear."""
-    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
-    return upload((bits == 0).view(np.int64).ravel(), device)
