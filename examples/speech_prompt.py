@@ -1,4 +1,4 @@
-"""Prompts a text model with speech: text, then Whisper's encoder output through an adaptor, then text.
+"""Prompts a text model with speech: Whisper's encoder output, through an adaptor, in a chat message.
 
 The adaptor is UNTRAINED, so the answer is not a transcript. This shows the plumbing: with a trained adaptor's
 weights in its place, nothing else changes.
@@ -15,12 +15,10 @@ import torch
 from transformers import AutoConfig, WhisperFeatureExtractor, WhisperModel
 
 import tensorrt_llm_ext  # noqa: F401
-from tensorrt_llm_ext.prompts import mixed_prompt
+from tensorrt_llm_ext.prompts import chat_prompt
 
 ENCODER = "openai/whisper-tiny"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BEFORE = "<|im_start|>user\nTranscribe this: "
-AFTER = "<|im_end|>\n<|im_start|>assistant\n"
 SAMPLE_RATE = 16_000
 SAMPLES_PER_FRAME = 320  # of the encoder's output
 MAX_SECONDS = 30
@@ -71,7 +69,8 @@ def main(arguments: list[str] | None = None) -> list[int]:
     rows = speech_rows(read_audio(options.audio), options.model)
     params = SamplingParams(max_tokens=options.max_tokens, use_beam_search=options.beams > 1, n=options.beams)
     with LLM(model=options.model, max_beam_width=options.beams) as llm:
-        result = llm.generate(mixed_prompt(BEFORE, rows, AFTER), params, use_tqdm=False)
+        prompt = chat_prompt(llm.tokenizer, [{"role": "user", "content": ["Transcribe this: ", rows]}])
+        result = llm.generate(prompt, params, use_tqdm=False)
 
     best = result.outputs[0]
     print(f"{len(rows)} speech rows in a prompt of {len(result.prompt_token_ids)} positions")

@@ -4,7 +4,7 @@ import wave
 import numpy as np
 import pytest
 
-from tensorrt_llm_ext.prompts import mixed_prompt
+from tensorrt_llm_ext.prompts import chat_prompt
 from tests.harness import hosts, models
 from tests.harness.requests import Request
 from tests.integration.embedding_prompts import assert_served, expected
@@ -29,7 +29,8 @@ def recording(tmp_path_factory):
 def prompt(example, recording):
     rows = example["speech_rows"](example["read_audio"](recording))
     assert rows.shape == (25, 576)
-    return mixed_prompt(example["BEFORE"], rows, example["AFTER"])
+    message = {"role": "user", "content": ["Transcribe this: ", rows]}
+    return chat_prompt(models.tokenizer("smollm2"), [message])
 
 
 def test_the_example_equals_transformers(example, recording, prompt, capsys):
@@ -43,8 +44,8 @@ def test_the_example_equals_transformers(example, recording, prompt, capsys):
 def test_its_prompt_equals_transformers_on_tensorrt_llm(trtllm_host, engines, prompt):
     limits = {
         "max_beam_width": 2,
-        "max_num_tokens": 64,
-        "max_seq_len": 64,
+        "max_num_tokens": 80,
+        "max_seq_len": 80,
         "kv_cache_config": {"max_tokens": 512},
     }
     engine = engines.get(trtllm_host, "smollm2", cuda_graph_config={"batch_sizes": [1]}, **limits)
