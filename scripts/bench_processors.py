@@ -103,6 +103,10 @@ def make_cases(tokenizer, longest, device):
         "Choice (100,000)": Case(
             built_in.Choice(catalogue), catalogue[0], constrained(children), long_prompt=True
         ),
+        "Choice (without 1,000)": Case(
+            built_in.Choice(catalogue).without(catalogue[-1000:]), catalogue[0], long_prompt=True
+        ),
+        "Boost (1,000 phrases)": Case(built_in.Boost(random.integers(1000, 3000, (1000, 3))), free),
         "Regex": Case(built_in.Regex("([a-z]+ )*[a-z]+"), spelled("the quick brown fox " * length)),
         "JsonSchema": Case(
             built_in.JsonSchema({"type": "array", "items": record}),

@@ -4,8 +4,10 @@ A host turns a request's settings into a `plan.Plan`, keeps a `chain.Chain` per 
 `step.run` and `step.check` on the logits of each forward pass.
 """
 
-from .automata import Choice, StateMachine
+from .automata import StateMachine
+from .boost import Boost
 from .callables import FromTransformers
+from .choice import Choice
 from .grammars import Grammar, JsonSchema, Regex
 from .protocol import Processor
 from .rule import Context
@@ -15,6 +17,7 @@ __all__ = [
     "Allow",
     "Ban",
     "Bias",
+    "Boost",
     "Choice",
     "Context",
     "FromTransformers",

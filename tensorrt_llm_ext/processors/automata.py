@@ -1,64 +1,99 @@
-"""Built-in processors that walk a table of token transitions: `StateMachine` and `Choice`."""
+"""Tables of token transitions, the rule that walks them, and `StateMachine`."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import hashlib
 import itertools
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .edits import Edits
-from .rule import Context, Move, Recipe, Rule, RuleError, Scores
-from .token_ids import as_ids, as_list, check_in_vocabulary, encode, end_id
-
-#: The state after the end token, which only `ignore_eos` reaches. It constrains nothing.
-_ENDED = -1
+from .rule import Context, Move, Recipe, Rule, RuleError
+from .token_ids import as_ids, as_list, check_in_vocabulary, end_id
 
 
+@dataclass(frozen=True, eq=False)
 class Automaton:
-    """State s has the edges `offsets[s]:offsets[s + 1]`, sorted by token. State 0 is the start."""
+    """State s has the edges `offsets[s]:offsets[s + 1]`, sorted by token. State 0 is the start.
 
-    def __init__(self, offsets: Any, tokens: Any, targets: Any, accepting: Any, digest: bytes = b"") -> None:
-        self.offsets = np.asarray(offsets, dtype=np.int32)  # [states + 1]
-        self.tokens = np.asarray(tokens, dtype=np.int32)  # [edges]
-        self.targets = np.asarray(targets, dtype=np.int32)  # [edges]
-        self.accepting = np.asarray(accepting, dtype=bool)  # [states]
-        self.highest_token = int(self.tokens.max(initial=0))
-        self._arrays = (self.offsets, self.tokens, self.targets, self.accepting)
-        self._digest = digest or hashlib.sha256(b"".join(array.tobytes() for array in self._arrays)).digest()
-        #: The last answer of `stopping_at`; None stands for this automaton itself.
-        self._last_cut: tuple[tuple[int, ...], Automaton | None] = ((), None)
+    Automata add up. After a text, a token is allowed if the `counts` of its edges sum to more than 0, and
+    the end is if the `ends` of the states do. So a small one with negative numbers prunes a large one.
+    """
 
-    def stopping_at(self, ending_ids: tuple[int, ...]) -> Automaton:
-        """Without the edges on which one of these tokens would end the answer before it is complete."""
-        known, cut = self._last_cut
-        if known != ending_ids:
-            edges = np.flatnonzero(np.isin(self.tokens, ending_ids))
-            early = edges[~self.accepting[self.targets[edges]]]
-            cut = None
-            if len(early):
-                offsets = self.offsets - np.searchsorted(early, self.offsets)
-                tokens, targets = np.delete(self.tokens, early), np.delete(self.targets, early)
-                cut = Automaton(offsets, tokens, targets, self.accepting)
-            self._last_cut = (ending_ids, cut)
-        return cut or self
+    #: Of its contents: the same in every process.
+    digest: bytes
+    offsets: np.ndarray  # [states + 1]
+    tokens: np.ndarray  # [edges]
+    counts: np.ndarray  # [edges]
+    ends: np.ndarray  # [states]
+    #: [edges], or empty for a trie, whose edge e leads to state e + 1.
+    targets: np.ndarray
+    #: Its distinct tokens, ascending, and the sum of `counts` for each.
+    alphabet: np.ndarray
+    uses: np.ndarray
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _shared_automaton, (self._digest, self._arrays)
+    @staticmethod
+    def of(
+        offsets: ArrayLike, tokens: ArrayLike, counts: ArrayLike, ends: ArrayLike, targets: ArrayLike = ()
+    ) -> Automaton:
+        arrays = [np.asarray(values, dtype=np.int32) for values in (offsets, tokens, counts)]
+        arrays += [np.asarray(ends, dtype=np.int8), np.asarray(targets, dtype=np.int32)]
+        digest = hashlib.sha256(b"".join(array.tobytes() for array in arrays)).digest()
+        alphabet, letters = np.unique(arrays[1], return_inverse=True)
+        arrays += [alphabet, np.bincount(letters, arrays[2]).astype(np.int64)]
+        return Automaton(digest, *arrays)
+
+    @functools.cached_property
+    def views(self) -> tuple[memoryview, ...]:
+        """Indexing these gives plain integers, several times faster than NumPy's scalars."""
+        return tuple(
+            array.data for array in (self.offsets, self.tokens, self.counts, self.ends, self.targets)
+        )
+
+    def edges(self, state: int) -> slice:
+        offsets = self.views[0]
+        return slice(offsets[state], offsets[state + 1])
+
+    def ends_after(self, edges: slice) -> np.ndarray:
+        return self.ends[self.targets[edges]] if len(self.targets) else self.ends[1:][edges]
+
+    def __reduce__(self) -> tuple[Callable[..., Automaton], tuple[object, ...]]:
+        return _shared_automaton, tuple(getattr(self, field.name) for field in fields(self))
 
 
 _received: weakref.WeakValueDictionary[bytes, Automaton] = weakref.WeakValueDictionary()
 
 
-def _shared_automaton(digest: bytes, arrays: tuple[Any, Any, Any, Any]) -> Automaton:
+def _shared_automaton(digest: bytes, *arrays: np.ndarray) -> Automaton:
     """Every request brings its own copy of a catalogue to a worker, which keeps one."""
-    if (automaton := _received.get(digest)) is None:
-        automaton = _received[digest] = Automaton(*arrays, digest)
-    return automaton
+    return _received.setdefault(digest, Automaton(digest, *arrays))
+
+
+#: Where a text has led: a state in each of the automata that have an edge for all its tokens.
+Position = list[tuple[Automaton, int]]
+
+
+def follow(position: Position, token: int) -> Position:
+    """Empty if the sum of the automata does not allow `token`."""
+    reached, count = [], 0
+    for automaton, state in position:
+        offsets, tokens, counts, _, targets = automaton.views
+        stop = offsets[state + 1]
+        edge = bisect.bisect_left(tokens, token, offsets[state], stop)
+        if edge < stop and tokens[edge] == token:
+            reached.append((automaton, targets[edge] if targets else edge + 1))
+            count += counts[edge]
+    return reached if count > 0 else []
+
+
+def may_end(position: Position) -> bool:
+    return sum(automaton.ends.item(state) for automaton, state in position) > 0
 
 
 class StateMachine(Recipe):
@@ -95,120 +130,81 @@ class StateMachine(Recipe):
         targets = np.array([numbers[target] for edges in tables for target in edges.values()])
         counts = [len(edges) for edges in tables]
         order = np.lexsort((tokens, np.repeat(np.arange(len(tables)), counts)))
-        self._automaton = Automaton(
-            np.cumsum([0, *counts]), tokens[order], targets[order], [state in accepted for state in numbers]
+        ends = [state in accepted for state in numbers]
+        self._automaton = Automaton.of(
+            np.cumsum([0, *counts]), tokens[order], np.ones(len(tokens)), ends, targets[order]
         )
 
     def bind(self, context: Context) -> Rule:
-        return _Walking(self._automaton, context)
+        return Walking([self._automaton], context)
 
 
-class Choice(Recipe):
-    """Answers with exactly one of these strings or token sequences, then the end token.
+class Walking(Rule):
+    """Allows what the sum of some automata allows."""
 
-    With `renormalize=False`, beams are ranked by the model's own probability of each entry.
-    """
-
-    def __init__(self, choices: Iterable[str | Sequence[int]], *, renormalize: bool = True) -> None:
-        entries = as_list(choices, "Choice's entries")
-        if not entries:
-            raise ValueError("Choice needs at least one entry")
-        self.scores = Scores.LOGITS if renormalize else Scores.FINAL_LOG_PROBS
-        self._texts = [entry for entry in entries if isinstance(entry, str)]
-        sequences = [
-            as_list(entry, "each of Choice's entries") for entry in entries if not isinstance(entry, str)
-        ]
-        # Token sequences wait for the texts, if there are any, to make one trie with them.
-        self._sequences = sequences if self._texts else []
-        self._trie = None if self._texts else _trie(sequences)
-        self._last_tokenized: tuple[Any, Choice] | None = None
-
-    def tokenized(self, tokenizer: Any) -> Recipe:
-        if not self._texts:
-            return self
-        last = self._last_tokenized
-        if last is None or last[0] is not tokenizer:
-            sequences = self._sequences + encode(tokenizer, self._texts, "Choice")
-            last = self._last_tokenized = (
-                tokenizer,
-                Choice(sequences, renormalize=self.scores is Scores.LOGITS),
-            )
-        return last[1]
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_last_tokenized": None}
-
-    def bind(self, context: Context) -> Rule:
-        assert self._trie is not None, "plans hold tokenized recipes"
-        return _Walking(self._trie, context)
-
-
-def _trie(sequences: list[list[int]]) -> Automaton:
-    """Built a level at a time, with states numbered in that order: edge e then leads to state e + 1."""
-    flat = as_ids(itertools.chain.from_iterable(sequences), "Choice's entries")
-    lengths = np.array([len(sequence) for sequence in sequences])
-    starts = np.cumsum(lengths) - lengths
-    states = np.zeros(len(sequences), dtype=np.int64)  # where each entry has got to
-    unfinished = np.arange(len(sequences))
-    edges = [np.zeros(0, dtype=np.int64)]  # per level: source state << 32 | token
-    state_count = 1
-    for depth in range(lengths.max()):
-        unfinished = unfinished[lengths[unfinished] > depth]
-        level, taken = np.unique(
-            states[unfinished] << 32 | flat[starts[unfinished] + depth], return_inverse=True
-        )
-        states[unfinished] = state_count + taken
-        state_count += len(level)
-        edges.append(level)
-    joined = np.concatenate(edges)
-    accepting = np.zeros(state_count, dtype=bool)
-    accepting[states] = True
-    offsets = np.searchsorted(joined >> 32, np.arange(state_count + 1))
-    return Automaton(offsets, joined & 0xFFFFFFFF, np.arange(1, state_count), accepting)
-
-
-class _Walking(Rule):
-    def __init__(self, automaton: Automaton, context: Context) -> None:
-        check_in_vocabulary(automaton.highest_token, context)
-        self._automaton = automaton = automaton.stopping_at(context.ending_ids)
-        self._end = np.array([end_id(context)] if automaton.accepting.any() else [], dtype=np.int64)
-        # Indexing a memoryview gives plain integers, several times faster than NumPy's scalars.
-        self._offsets, self._tokens = automaton.offsets.data, automaton.tokens.data
-        self._states = [0]
+    def __init__(self, automata: Sequence[Automaton], context: Context) -> None:
+        if max(each.alphabet[-1:].sum() for each in automata) >= context.vocab_size:
+            alphabets, uses = [each.alphabet for each in automata], [each.uses for each in automata]
+            check_in_vocabulary(_positive(alphabets, uses).max(initial=0), context)
+        can_end = any(each.ends.any() for each in automata)
+        self._end = np.array([end_id(context)] if can_end else [], dtype=np.int64)
+        #: The tokens in them that end the sequence, and so may only complete an answer.
+        ending_ids = np.array(context.ending_ids, dtype=np.int64)
+        self._stops = np.concatenate([ending_ids[np.isin(ending_ids, each.alphabet)] for each in automata])
+        #: Per beam. Empty after the end token, which only `ignore_eos` gets past: that constrains nothing.
+        self._positions: list[Position] = [[(automaton, 0) for automaton in automata]]
         self.most_banned = context.vocab_size - 1
 
     def advance(self, move: Move) -> None:
-        states = self._states
-        self._states = [
-            self._after(states[source], token)
-            for token, source in zip(move.tokens, move.sources, strict=True)
-        ]
-
-    def _after(self, state: int, token: int) -> int:
-        if state == _ENDED:
-            return _ENDED
-        stop = self._offsets[state + 1]
-        edge = bisect.bisect_left(self._tokens, token, self._offsets[state], stop)
-        if edge < stop and self._tokens[edge] == token:
-            return self._automaton.targets.item(edge)
-        if self._automaton.accepting[state] and token == self._end[0]:
-            return _ENDED
-        raise RuleError(f"token {token} was generated against it: a later processor lifted its ban")
+        before = [self._positions[source] for source in move.sources]
+        self._positions = list(map(follow, before, move.tokens))
+        if not all(self._positions):
+            for old, token, new in zip(before, move.tokens, self._positions, strict=True):
+                if old and not new and not (may_end(old) and token == self._end[0]):
+                    raise RuleError(
+                        f"token {token} was generated against it: a later processor lifted its ban"
+                    )
 
     def edit(self, edits: Edits, rows: range) -> None:
-        automaton, offsets = self._automaton, self._offsets
-        parts: list[np.ndarray] = []
-        starts = []  # per part, its row's first place
-        for row, state in zip(rows, self._states, strict=True):
-            if state == _ENDED:
-                parts.append(np.arange(edits.vocab_size))
-            else:
-                parts.append(automaton.tokens[offsets[state] : offsets[state + 1]])
-                if automaton.accepting[state]:
-                    parts.append(self._end)
-                    starts.append(row * edits.vocab_size)
-            starts.append(row * edits.vocab_size)
-        places = np.concatenate(parts) + np.array(starts).repeat([len(part) for part in parts])
+        # Runs of tokens, each with its row's first place: those that are allowed, and those to be summed.
+        runs, starts, summed_runs, summed_starts, counts = [], [], [], [], []
+        size, has_stops = edits.vocab_size, len(self._stops) > 0
+        for row, position in zip(rows, self._positions, strict=True):
+            ending, needs_sum = 0, has_stops or len(position) > 1
+            for automaton, state in position:
+                offsets, _, _, ends, _ = automaton.views
+                ending += ends[state]
+                run = automaton.tokens[offsets[state] : offsets[state + 1]]
+                if needs_sum:
+                    summed_runs.append(run)
+                    summed_starts.append(row * size)
+                    counts.append(self._counts(automaton, automaton.edges(state)))
+                else:
+                    runs.append(run)
+                    starts.append(row * size)
+            if ending > 0 or not position:
+                runs.append(self._end if position else np.arange(size))
+                starts.append(row * size)
+        if counts:
+            runs.append(_positive([_places(summed_runs, summed_starts)], counts))
+            starts.append(0)
+        places = _places(runs, starts)
         if not len(places):
             self.most_banned = edits.vocab_size
         edits.keep_only(rows, places)
+
+    def _counts(self, automaton: Automaton, edges: slice) -> np.ndarray:
+        if not len(self._stops):
+            return automaton.counts[edges]
+        stops = np.isin(automaton.tokens[edges], self._stops)
+        return np.where(stops, automaton.ends_after(edges), automaton.counts[edges])
+
+
+def _places(runs: list[np.ndarray], starts: list[int]) -> np.ndarray:
+    return np.concatenate(runs) + np.array(starts).repeat(list(map(len, runs)))
+
+
+def _positive(keys: list[np.ndarray], counts: list[np.ndarray]) -> np.ndarray:
+    """The distinct keys whose counts sum to more than 0."""
+    distinct, groups = np.unique(np.concatenate(keys), return_inverse=True)
+    return distinct[np.bincount(groups, np.concatenate(counts)) > 0]

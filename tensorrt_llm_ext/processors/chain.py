@@ -32,7 +32,7 @@ class Chain:
         self.length = 0
         self.live_beams = 1
         self.failure: str | None = None
-        #: Under beams, the first processor that gets log-probabilities, and the temperature to make them at.
+        #: The first processor that gets log-probabilities, and the temperature to make them at.
         self.log_probs_from: int | None = None
         self.temperature = 1.0
         #: Whether a callable gets logits [width, 1, vocab] rather than [1, width, vocab].
@@ -40,8 +40,7 @@ class Chain:
         self._prompt, self._request_id, self._vocabulary = tuple(prompt_token_ids), request_id, vocabulary
         self._rules: list[Rule] = []
         self._moves: list[Move] = []
-        if search is not None:
-            self._take_over_the_softmax(search)
+        self._take_over_the_softmax(search)
 
     def append(self, token: int) -> None:
         self._moves.append(Move([token], [0]))
@@ -84,12 +83,14 @@ class Chain:
     def names(self) -> str:
         return ", ".join(recipe.name for recipe in self.plan.recipes)
 
-    def _take_over_the_softmax(self, search: Search) -> None:
+    def _take_over_the_softmax(self, search: Search | None) -> None:
         kinds = [recipe.scores for recipe in self.plan.recipes]
-        self.log_probs_from = next((i for i, kind in enumerate(kinds) if kind is not Scores.LOGITS), None)
-        if self.log_probs_from is not None:
+        final = (Scores.FINAL_LOG_PROBS, Scores.ALWAYS_LOG_PROBS)
+        takers = (Scores.LOG_PROBS, *final) if search else (Scores.ALWAYS_LOG_PROBS,)
+        self.log_probs_from = next((i for i, kind in enumerate(kinds) if kind in takers), None)
+        if search and self.log_probs_from is not None:
             self.temperature = search.options.temperature
-            normalize = Scores.LOGITS in kinds and Scores.FINAL_LOG_PROBS not in kinds
+            normalize = Scores.LOGITS in kinds and not any(kind in final for kind in kinds)
             search.options = dataclasses.replace(search.options, normalize=normalize, temperature=1.0)
 
     def _read_moves(self, search: Search) -> None:
@@ -113,6 +114,7 @@ class Chain:
             device=edits.logits.device,
             _vocabulary=self._vocabulary,
             _beams_first=self.beams_first,
+            _max_tokens=self.search.max_new_tokens if self.search else None,
         )
 
     def _fail(self, recipe: Recipe, error: BaseException) -> None:

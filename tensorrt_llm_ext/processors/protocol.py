@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .edits import Edits
-from .rule import Context, Move, Recipe, Rule
+from .rule import Context, Move, Recipe, Rule, Scores
 
 
 class Processor:
@@ -17,6 +17,10 @@ class Processor:
     Keep settings on the object and all that changes in the state: one object serves many requests at once.
     It must pickle; its states need not.
     """
+
+    #: If true, it gets the model's log-probabilities rather than logits, and beams are ranked by the sums
+    #: of what it leaves, with no softmax after it.
+    acts_on_log_probs = False
 
     def start(self, context: Context) -> Any:
         """The state before the first generated token."""
@@ -28,7 +32,13 @@ class Processor:
 
     def apply(self, state: Any, logits: torch.Tensor) -> torch.Tensor | None:
         """Changes one beam's logits, [vocab], in place, or returns new ones. -inf bans a token."""
-        raise NotImplementedError(f"{type(self).__name__} must define apply(state, logits)")
+        raise NotImplementedError(f"{type(self).__name__} must define apply(state, logits) or apply_all")
+
+    def apply_all(self, states: list[Any], logits: torch.Tensor) -> torch.Tensor | None:
+        """The same for all of a request's live beams, [beams, vocab]. By default, `apply` on each."""
+        for state, row in zip(states, logits, strict=True):
+            write_back(self.apply(state, row), row)
+        return None
 
     def fork(self, state: Any) -> Any:
         """A copy of `state` for a second beam. `state` itself will do if `advance` never changes it."""
@@ -40,16 +50,17 @@ class UserProcessor(Recipe):
 
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
+        self.scores = Scores.ALWAYS_LOG_PROBS if processor.acts_on_log_probs else Scores.LOGITS
 
     @property
     def name(self) -> str:
         return type(self.processor).__name__
 
     def bind(self, context: Context) -> Rule:
-        return _BeamByBeam(self.processor, context)
+        return _StatePerBeam(self.processor, context)
 
 
-class _BeamByBeam(Rule):
+class _StatePerBeam(Rule):
     def __init__(self, processor: Processor, context: Context) -> None:
         self._processor = processor
         # Forked, since `start` may return something that the processor keeps.
@@ -63,8 +74,8 @@ class _BeamByBeam(Rule):
         self._states = [processor.advance(*pair) for pair in zip(heirs, move.tokens, strict=True)]
 
     def edit(self, edits: Edits, rows: range) -> None:
-        for state, row in zip(self._states, edits.view(rows), strict=True):
-            write_back(self._processor.apply(state, row), row)
+        scores = edits.view(rows)
+        write_back(self._processor.apply_all(list(self._states), scores), scores)
 
 
 def write_back(result: Any, scores: torch.Tensor) -> None:

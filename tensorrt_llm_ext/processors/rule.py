@@ -38,6 +38,8 @@ class Context:
     _vocabulary: Vocabulary | None = None
     #: Whether a plain callable gets logits [width, 1, vocab] rather than [1, width, vocab].
     _beams_first: bool = False
+    #: The length at which a beam search ends its hypotheses. None at width 1.
+    _max_tokens: int | None = None
 
     @property
     def tokenizer(self) -> Any:
@@ -46,7 +48,7 @@ class Context:
 
 
 class Scores(enum.Enum):
-    """What a processor edits under beam search. At width 1 all edit the logits."""
+    """What a processor edits under beam search. At width 1 all but the last edit the logits."""
 
     #: Logits, and the softmax follows.
     LOGITS = enum.auto()
@@ -54,6 +56,8 @@ class Scores(enum.Enum):
     LOG_PROBS = enum.auto()
     #: The same, but never renormalised.
     FINAL_LOG_PROBS = enum.auto()
+    #: The same, and log-probabilities at width 1 too.
+    ALWAYS_LOG_PROBS = enum.auto()
 
 
 class Move(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -29,6 +30,13 @@ def as_ids(values: Any, what: str) -> np.ndarray:
         wrong = min(ids) if min(ids) < 0 else max(ids)
         raise ValueError(f"{what} must be token ids from 0 to 2**31 - 1, got {wrong}")
     return np.array(ids, dtype=np.int64)
+
+
+def texts_and_sequences(values: Iterable[object], what: str) -> tuple[list[str], list[list[int]]]:
+    entries = as_list(values, what)
+    sequences = [as_list(entry, f"each of {what}") for entry in entries if not isinstance(entry, str)]
+    as_ids(itertools.chain.from_iterable(sequences), what)
+    return [entry for entry in entries if isinstance(entry, str)], sequences
 
 
 def check_in_vocabulary(highest_id: int, context: Context) -> None:

@@ -22,6 +22,18 @@ def next_logits(model, prompt):
     return logits
 
 
+def boosted_tokens(phrases, tokens, ended):
+    """How many bonuses `Boost(phrases)` has given to an answer, by its definition."""
+    earned, advances = 0, [0]
+    for start in range(len(tokens)):
+        rest = tokens[start:]
+        longest = max((len(phrase) for phrase in phrases if rest[: len(phrase)] == phrase), default=0)
+        earned += longest
+        if not ended and any(phrase[: len(rest)] == rest for phrase in phrases):
+            advances.append(len(rest) - longest)
+    return earned + max(advances)
+
+
 def search(score_rows, max_tokens, widths, *, ends=lambda tokens: False, end_tokens=1, diversity_rate=0.0):
     """The finished hypotheses, best first, with no length penalty, stopping once there are enough.
 

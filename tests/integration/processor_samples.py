@@ -67,6 +67,23 @@ class HistoryMask(Processor):
         history_mask(None, logits[None, None], [state], None, None)
 
 
+class Fusion(Processor):
+    """Mixes in a bigram model, and takes 50 off the row of a beam whose newest token is even."""
+
+    acts_on_log_probs = True
+
+    def start(self, context):
+        return context.prompt_token_ids[-1]
+
+    def advance(self, state, token):
+        return token
+
+    def apply_all(self, states, log_probs):
+        newest = torch.tensor(states)[:, None]
+        bigram = (3 * torch.sin(newest * 1.7 + torch.arange(400) * 0.3)).log_softmax(dim=1)
+        return torch.logaddexp(log_probs, bigram.to(log_probs)) - 50 * (newest % 2 == 0).to(log_probs)
+
+
 class Force:
     """As in upstream's own test of logits processors."""
 

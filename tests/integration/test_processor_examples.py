@@ -40,6 +40,8 @@ def test_catalogue_retrieval(llm):
     assert len(set(script["CATALOGUE"])) == 100_000
     assert len({title for _, title in found} & set(script["CATALOGUE"])) == 4
     assert found[0][1] == "Black leather boots, size 42"
+    others = {title for _, title in script["retrieve"](llm, seen=[found[0][1]])}
+    assert len(others & set(script["CATALOGUE"]) - {found[0][1]}) == 4
 
     tokenizer = models.tokenizer("smollm2")
     prompt = tokenizer.encode(script["PROMPT"].format(query="boots of black leather in 42"))

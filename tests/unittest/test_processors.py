@@ -131,7 +131,7 @@ def test_a_choice_among_100_000_entries_allows_just_those():
             assert beams.allowed() == [sorted(right)]
             beams.move([(0, token)])
     first, second = (pickle.loads(pickle.dumps(choice)) for _ in range(2))
-    assert first._trie is second._trie
+    assert first.catalogue.layers[0] is second.catalogue.layers[0]
 
 
 def test_texts_are_tokenized_once(vocabulary):
