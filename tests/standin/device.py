@@ -6,6 +6,7 @@ stays false. Work is done at once, so streams and events have nothing to wait fo
 
 import contextlib
 import functools
+import os
 import time
 from types import SimpleNamespace
 
@@ -26,6 +27,11 @@ POISON = 0x3F3F3F3F
 _FACTORIES = "arange as_tensor empty empty_strided eye full linspace ones rand randint randn tensor zeros"
 _LIKE_FACTORIES = "empty_like full_like ones_like rand_like randn_like zeros_like"
 _TENSOR_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
+
+
+def is_native_float32(tensor):
+    """By default float32 gets what only 16-bit types have natively, so that tokens compare exactly."""
+    return tensor.dtype == torch.float32 and os.environ.get("STANDIN_NATIVE_FLOAT32") == "1"
 
 
 def install():

@@ -44,6 +44,7 @@ class Step:
             indirection=self.table,
             **dict.fromkeys(("is_fused_qkv", "update_kv_cache", "kv_heads", "mask_type", "q_scaling"), 1),
             layer=0,
+            quant_mode=0,
             heads=heads,
             head_size=2,
             block_size=BLOCK,
@@ -112,6 +113,22 @@ def test_a_position_without_a_block_raises():
 def test_rows_must_divide_by_the_width():
     with pytest.raises(RuntimeError, match="do not divide"):
         Step().ancestors(beam_width=3)
+
+
+def test_mmha_refuses_an_fp8_cache_without_an_output_scale():
+    with pytest.raises(RuntimeError, match="output scale should be provided"):
+        Step(width=2).ancestors(quant_mode=attention._FP8_CACHE, paged_context=True)
+
+
+@pytest.mark.parametrize(("width", "read"), [(1, [0, 1, 2, 3]), (2, [0, 0, 1, 1])])
+def test_mrope_deltas_are_read_by_row_at_width_one_and_by_request_in_mmha(width, read):
+    step = Step(requests=4 // width, width=width)
+    step.call.qkv[:, 2] = 1  # a key of (1, 0) is stored as its cosine and sine
+    table = torch.arange(16.0, device=device.DEVICE).repeat_interleave(2)
+    deltas = torch.arange(4, dtype=torch.int32, device=device.DEVICE)
+    step.ancestors(position_type=9, rotary_dim=2, rotary_cos_sin=table, mrope_deltas=deltas)
+    keys = step.cache.get_primary_pool_data(0)[step.call.block_offsets[0, :, 0, 0] // 2, 0].view(4, BLOCK, 2)
+    assert (keys[:, PROMPT + 1, 0] - PROMPT - 1).tolist() == read
 
 
 def test_semaphores_are_sized_by_requests_and_taken_by_rows(monkeypatch):

@@ -3,7 +3,7 @@
 import sys
 
 from .. import inert
-from . import configs, executor, kv_cache, llm_request, runtime, schedulers
+from . import configs, executor, kv_cache, llm_request, lora, runtime, schedulers
 from .values import Struct
 
 _ROOT = "tensorrt_llm.bindings"
@@ -13,6 +13,7 @@ def install():
     root = _publish(
         _ROOT, runtime, "DataType LayerType LlmRequestState ModelConfig SamplingConfig WorldConfig"
     )
+    _publish(_ROOT, lora, "LoraModule PeftCacheManagerConfig")
     root.steady_clock_now = runtime.steady_clock_now
     # The stand-in's collectives ask upstream's Python for its communicator.
     root.MpiComm.set_raw_mpi_session_by_fortran_handle = lambda handle: None
@@ -28,6 +29,7 @@ def install():
     manager = f"{_ROOT}.internal.batch_manager"
     _publish(manager, llm_request, "LlmRequest LlmRequestType add_new_tokens_to_requests")
     _publish(manager, kv_cache, "CacheType KVCacheManager KvCacheStats TempAttentionWindowInputs")
+    _publish(manager, lora, "PeftCacheManager")
     _publish(manager, schedulers, "ContextChunkingConfig ReqIdsSet")
     _publish(f"{_ROOT}.internal.algorithms", schedulers, "CapacityScheduler MicroBatchScheduler")
     return root

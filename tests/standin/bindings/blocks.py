@@ -14,6 +14,7 @@ class BlockKey(NamedTuple):
     tokens: tuple
     extras: tuple = ()  # (hash, offset into the span) of each multimodal span that touches the block
     salt: int | None = None
+    adapter: int | None = None
 
     def shared_prefix(self, other):
         if self[1:] != other[1:]:
@@ -37,7 +38,7 @@ def block_keys(request, length, block_size, partial):
             for digest, position, size in spans
             if start + len(block) > position and start < position + size
         )
-        keys.append(BlockKey(block, extras, request.cache_salt_id))
+        keys.append(BlockKey(block, extras, request.cache_salt_id, request.lora_task_id))
     return keys
 
 
@@ -182,7 +183,7 @@ class WindowBlocks:
         for key in keys:
             tokens += key.tokens
             if (parent := parent.children.get(key)) is None:
-                return BlockKey(tokens)
+                return BlockKey(tokens, adapter=key.adapter)
         return None
 
     def grow(self, sequence):

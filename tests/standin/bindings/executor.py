@@ -112,6 +112,7 @@ class MultimodalInput(Struct):
     __fields__ = dict.fromkeys(__converters__)
 
 
+LoraConfig = struct_of("LoraConfig", "task_id weights config")
 GuidedDecodingParams = struct_of("GuidedDecodingParams", "guide_type guide")
 GuidedDecodingParams.GuideType = enum.Enum(
     "GuideType",

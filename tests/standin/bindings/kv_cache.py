@@ -21,7 +21,12 @@ KvCacheStats = struct_of(
     "KvCacheStats", "num_free_blocks_per_window_size allocated_bytes", **executor.KvCacheStats.__fields__
 )
 
-_DTYPES = {DataType.FLOAT: torch.float32, DataType.HALF: torch.float16, DataType.BF16: torch.bfloat16}
+_DTYPES = {
+    DataType.FLOAT: torch.float32,
+    DataType.HALF: torch.float16,
+    DataType.BF16: torch.bfloat16,
+    DataType.FP8: torch.float8_e4m3fn,
+}
 
 
 def _blocks(tokens, block_size):

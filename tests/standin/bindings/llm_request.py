@@ -112,6 +112,9 @@ class LlmRequest:
     def __reduce_ex__(self, protocol):
         raise TypeError("cannot pickle 'LlmRequest' object")
 
+    def remove_lora_tensors(self):
+        self.lora_weights = self.lora_config = None
+
     # Tokens
 
     def get_num_tokens(self, beam):

@@ -3,6 +3,7 @@
 import enum
 import time
 from datetime import timedelta
+from types import SimpleNamespace
 
 from . import executor
 from .values import Struct, struct_of
@@ -57,12 +58,23 @@ class ModelConfig(Struct):
     __slots__ = ("_layers",)
     __fields__ = dict.fromkeys(
         """vocab_size num_heads hidden_size data_type num_kv_heads_per_layer size_per_head mlp_hidden_size
-        tokens_per_block layer_types""".split()  # noqa: SIM905
+        tokens_per_block layer_types use_lora_plugin lora_modules max_lora_rank""".split()  # noqa: SIM905
     )
+    # Upstream copies these, and the PyTorch executor sets none.
+    max_batch_size = max_beam_width = max_prompt_embedding_table_size = 0
+    use_packed_input = use_cross_attention = use_gpt_attention_plugin = False
+    compute_context_logits = compute_generation_logits = False
+    kv_cache_type, quant_mode = None, SimpleNamespace(value=0)
 
     def __init__(self, vocab_size, num_layers, num_attention_layers, num_rnn_layers, **fields):
-        super().__init__(vocab_size, **fields)
+        super().__init__(vocab_size, layer_types=[], **fields)
         self._layers = num_attention_layers
+
+    def num_layers(self):
+        return self._layers
+
+    def num_kv_heads(self, layer):
+        return self.num_kv_heads_per_layer[layer]
 
     @property
     def head_size(self):
@@ -77,6 +89,7 @@ WorldConfig = struct_of(
     """tensor_parallelism pipeline_parallelism context_parallelism rank gpus_per_node device_ids
     enable_attention_dp""",
 )
+WorldConfig.size = property(lambda self: self.tensor_parallelism * self.pipeline_parallelism)
 
 
 def steady_clock_now():

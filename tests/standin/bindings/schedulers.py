@@ -218,11 +218,16 @@ def _partitioned(requests):
 
 
 def _sorted(requests):
-    """The native sort by LoRA id. It is libstdc++'s unstable one, which shuffles more than 16 equals."""
+    """The native sort by LoRA id, in which no adapter comes first."""
+    return sorted(_shuffled(requests), key=lambda r: -1 if (task := r.lora_task_id) is None else task)
+
+
+def _shuffled(requests):
+    """What libstdc++'s unstable sort does to more than 16 equals."""
     if len(requests) <= 16:
         return requests
     items, middle = list(requests), len(requests) // 2
     items[0], items[middle] = items[middle], items[0]
     items[1:] = items[:0:-1]
     cut = 1 + (len(items) - 1) // 2
-    return _sorted(items[:cut]) + _sorted(items[cut:])
+    return _shuffled(items[:cut]) + _shuffled(items[cut:])

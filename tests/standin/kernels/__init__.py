@@ -5,17 +5,19 @@ import sys
 from types import SimpleNamespace
 
 import torch
+import transformers
 
 from .. import device, inert
-from . import attention, collectives, flashinfer, pointwise
+from . import attention, collectives, flashinfer, lora, pointwise
 
 _library = torch.library.Library("trtllm", "FRAGMENT")
 
 
 def install():
     inert.module("tensorrt_llm.bindings.internal.thop", attention=attention.attention)
-    inert.module("tensorrt_llm.bindings.internal.runtime", delay_kernel=lambda *args: None)
+    inert.module("tensorrt_llm.bindings.internal.runtime", delay_kernel=_nothing, BufferManager=_nothing)
     flashinfer.install()
+    _use_sdpa_for_flash_attention()
     inert.module("cuda")
     inert.module("cuda.bindings")
     inert.module(
@@ -25,9 +27,21 @@ def install():
         # Ranks share no memory here, so upstream maps none. `collectives` still acts as over NVLink.
         cudaDeviceCanAccessPeer=lambda device, peer: (0, 0),
     )
-    for schema, kernel in {**collectives.OPS, **pointwise.OPS}.items():
+    for schema, kernel in {**collectives.OPS, **lora.OPS, **pointwise.OPS}.items():
         _library.impl(_library.define(schema), kernel, "CompositeExplicitAutograd")
     torch.classes.trtllm = SimpleNamespace(NcclCommunicatorOp=collectives.NcclCommunicatorOp)
+
+
+def _use_sdpa_for_flash_attention():
+    """Upstream asks `transformers` for the compiled `flash_attn` in Qwen2-VL's vision tower."""
+    choose = transformers.PreTrainedModel.get_correct_attn_implementation
+    transformers.PreTrainedModel.get_correct_attn_implementation = lambda self, name, *args, **kwargs: choose(
+        self, "sdpa" if name == "flash_attention_2" else name, *args, **kwargs
+    )
+
+
+def _nothing(*args):
+    return None
 
 
 def after_import():

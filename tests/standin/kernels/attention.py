@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .. import graphs
 from ..bindings.pools import POOLS
-from ..device import MULTIPROCESSORS
+from ..device import MULTIPROCESSORS, is_native_float32
 from ..errors import check, in_bounds
 from . import workspace
 from .faults import bounded, raise_pending
@@ -21,17 +21,25 @@ _NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_l
     is_fused_qkv update_kv_cache predicted_tokens layer heads kv_heads head_size block_size
     max_num_requests max_context_length window sink_token_length beam_width mask_type quant_mode q_scaling
     position_type rotary_dim rotary_base rotary_scale_type rotary_scales rotary_max_positions
-    paged_context input_type is_mla"""
+    paged_context input_type is_mla mla_batch q_rank kv_rank nope_size rope_size v_size mrope_cos_sin
+    mrope_deltas"""
 _Call = namedtuple("_Call", _NAMES)
 _CONTEXT, _CAUSAL = 0, 1
-_ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN
+_ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True, 9: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN, mRoPE
+_MROPE, _FP8 = 9, torch.float8_e4m3fn
+_FP8_CACHE = 1 << 7  # in `quant_mode`
 _prepared = set()
 
 
 def attention(*args):
     call = _Call(*args[: len(_Call._fields)])
-    if call.is_mla or call.quant_mode or call.block_offsets is None or call.mask_type != _CAUSAL:
-        raise NotImplementedError("The stand-in has only causal, unquantised attention with a KV cache.")
+    unquantised = call.output.dtype == call.qkv.dtype
+    if call.is_mla or not unquantised or call.block_offsets is None or call.mask_type != _CAUSAL:
+        raise NotImplementedError(
+            "The stand-in has only causal attention with a KV cache and a plain output."
+        )
+    fp8_prefill = call.quant_mode & _FP8_CACHE and call.paged_context
+    check(not (fp8_prefill and is_native_float32(call.qkv)), "FP8 FMHA cannot be enabled in float32")
     check(call.is_fused_qkv and call.update_kv_cache, "attention takes fused QKV and updates the cache")
     raise_pending()
     # Whatever is read from the host here is frozen into a graph.
@@ -50,6 +58,8 @@ def attention(*args):
         check(rows % call.beam_width == 0, f"{rows} generation rows do not divide by width {call.beam_width}")
         tokens = len(call.qkv) - start
         check(tokens and tokens % rows == 0, f"{tokens} generation tokens do not divide among {rows} rows")
+        refused = fp8_prefill and call.out_scale is None and _falls_to_mmha(call)
+        check(not refused, "attention output scale should be provided.")
         _check_semaphores(call, rows, max(lengths[contexts:]))
         reach = cache.table.shape[-1] * call.block_size if graphs.capturing() else max(lengths[contexts:])
         graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
@@ -71,6 +81,12 @@ def _prepare(call, generation_tokens):
     message = "the attention workspace has grown, and so moved, since this graph was captured"
     graphs.before_replay(lambda: in_bounds(space.numel() == size, message))
     graphs.before_replay(raise_pending)
+
+
+def _falls_to_mmha(call):
+    """Of the widths above 1, XQA has only 4. What else keeps it from a call is not modelled."""
+    has_xqa = call.beam_width == 4 and call.heads <= 8 * call.kv_heads and call.block_size >= 16
+    return call.beam_width > 1 and not has_xqa
 
 
 def _check_semaphores(call, rows, longest):
@@ -96,6 +112,7 @@ class _Cache:
         self._address = call.pool_pointers.tolist()[pool][0]
         self._layer, self._block_size = layer, call.block_size
         self.table = call.block_offsets[pool]  # [row, key or value, block]
+        self._scales, self._dtype = (call.kv_scale, call.kv_scale_back), call.qkv.dtype
 
     def locate(self, rows, positions):
         """The pool as [slot, size], and the slots of the keys and values: [2, *positions.shape, head]."""
@@ -110,19 +127,26 @@ class _Cache:
 
     def write(self, rows, positions, keys, values):
         pool, slots = self.locate(rows, positions)
-        pool[slots] = torch.stack([keys, values])
+        new = torch.stack([keys, values])
+        if pool.dtype == _FP8:
+            limit = torch.finfo(_FP8).max
+            pool, new = pool.view(torch.uint8), (new * self._scales[0]).clamp(-limit, limit).to(_FP8)
+        pool[slots] = new.view(pool.dtype)
 
     def read(self, rows, positions):
         pool, slots = self.locate(rows, positions)
-        return pool.index_select(0, slots.flatten()).unflatten(0, slots.shape).unbind()
+        found = pool.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+        if pool.dtype == _FP8:
+            found = (found.float() * self._scales[1]).to(self._dtype)
+        return found.unbind()
 
 
-def _split(call, qkv, positions):
+def _split(call, qkv, positions, table):
     """Rotated queries and keys, and values. Positions come from the lengths, not from position ids."""
     qkv = qkv.view(*positions.shape, -1, call.head_size)
     qk, values = qkv.split([call.heads + call.kv_heads, call.kv_heads], dim=-2)
     if call.position_type in _ROPE_IS_NEOX:
-        table = call.rotary_cos_sin.view(-1, call.rotary_dim // 2, 2)  # it may have outgrown max_positions
+        table = table.view(-1, call.rotary_dim // 2, 2)  # it may have outgrown max_positions
         cos, sin = table[bounded(positions, len(table), "a position beyond the rotary table")].unbind(-1)
         qk = rotate(qk, cos, sin, _ROPE_IS_NEOX[call.position_type])
     return *qk.split([call.heads, call.kv_heads], dim=-2), values
@@ -148,11 +172,16 @@ def _context(call, cache, row, start, size, length):
     """One prompt, or one chunk of it. It is a single sequence at any beam width."""
     cached = length - size
     in_bounds(cached >= 0, "a chunk is longer than its sequence")
+    if is_native_float32(call.qkv):
+        cached, length = 0, size  # the unfused path takes every chunk for a whole prompt
     positions = torch.arange(cached, length, device=call.qkv.device)[None]
-    queries, keys, values = _split(call, call.qkv[start : start + size], positions)
+    entries, table = positions, call.rotary_cos_sin
+    if call.position_type == _MROPE and call.mrope_cos_sin is not None:  # one table for each prompt
+        entries, table = positions + row * call.rotary_max_positions[0], call.mrope_cos_sin
+    queries, keys, values = _split(call, call.qkv[start : start + size], entries, table)
     cache.write(torch.full_like(positions, row), positions, keys, values)
     seen = positions
-    if cached and call.paged_context:
+    if call.paged_context and (cached or call.quant_mode & _FP8_CACHE):
         seen = torch.arange(max(cached - call.window + 1, 0), length, device=positions.device)[None]
         keys, values = cache.read(torch.full_like(seen, row), seen)
     visible = None if seen is positions and size <= call.window else _visible(call, positions, seen)
@@ -166,7 +195,12 @@ def _generation(call, cache, first, count, start, reach):
     rows = torch.arange(first, first + count, device=device)[:, None]
     new = (len(call.qkv) - start) // count
     positions = lengths + torch.arange(-new, 0, device=device)  # [row, new token]
-    queries, keys, values = _split(call, call.qkv[start:], positions)
+    entries = positions
+    if call.position_type == _MROPE and call.mrope_deltas is not None:
+        index = (rows - first) // (width if _falls_to_mmha(call) else 1)  # MMHA counts requests, not rows
+        deltas = call.mrope_deltas.flatten()
+        entries = positions + deltas[bounded(index, len(deltas), "a row beyond mrope_position_deltas")]
+    queries, keys, values = _split(call, call.qkv[start:], entries, call.rotary_cos_sin)
     cache.write(rows, positions, keys, values)
 
     seen = torch.arange(reach if lengths.is_cuda else int(lengths.max()), device=device)[None]
