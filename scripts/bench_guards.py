@@ -75,9 +75,7 @@ def main():
         sizes = {"max_batch_size": args.batch, "max_num_tokens": max(256, 16 * args.batch), "max_seq_len": 64}
         engine = engines.get(args.host, args.model, kv_cache_config={"max_tokens": 512 * args.batch}, **sizes)
         for size, width, values in [
-            (1, 1, 0),
             (1, 8, 0),
-            (args.batch, 1, 0),
             (args.batch, 8, 0),
             (args.batch, 8, 1),
         ]:

@@ -1,10 +1,9 @@
 """Whole engines under mixed traffic, beside upstream alone.
 
-    python scripts/bench_traffic.py [--host source] [--layers 8] [--requests 80] [--plain-only]
+    python scripts/bench_traffic.py [--host source] [--model small] [mixed] [steps] [plain] [start-up]
 
-The model is a Llama with seeded random weights. All requests are submitted at once, with 32 prompt tokens and
-32 new ones each, so a latency includes the wait in the queue. Figures are medians over several runs,
-after a warm-up.
+The models have seeded random bfloat16 weights. All requests are submitted at once, so a latency includes the
+wait in the queue. The engines take turns, and figures are medians over the runs after a warm-up.
 """
 
 import argparse
@@ -13,7 +12,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -25,19 +23,48 @@ import numpy as np
 import torch
 import transformers
 
-from tensorrt_llm_ext.scheduling import rotation
 from tests.harness import hosts, models
-from tests.harness.engines import Engine, EnginePool
+from tests.harness.engines import EnginePool
 from tests.harness.requests import Request, generate
 
-LIMITS = {
-    "max_batch_size": 16,
-    "max_num_tokens": 512,
-    "max_seq_len": 96,
-    "kv_cache_config": {"enable_block_reuse": False},
-    "cuda_graph_config": {"batch_sizes": [1, 2, 4, 8, 16], "enable_padding": True},
+NEW_TOKENS = 32
+UNCHECKED = {"env": {"TLLM_EXT_CHECK": "0"}}
+EVERY_WIDTH = list(range(1, 9))
+
+
+class Model(NamedTuple):
+    config: transformers.PretrainedConfig
+    prompt_len: int
+    limits: dict
+
+
+def shape(layers, hidden, intermediate, heads, kv_heads, vocabulary):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": vocabulary}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return sizes | counts | {"eos_token_id": 0}
+
+
+MODELS = {
+    "small": Model(
+        transformers.LlamaConfig(**shape(4, 1024, 2816, 16, 4, 32000)),
+        32,
+        {
+            "max_num_tokens": 512,
+            "max_seq_len": 96,
+            "kv_cache_config": {"enable_block_reuse": False},
+            "cuda_graph_config": {"batch_sizes": [1, 2, 4, 8, 16], "enable_padding": True},
+        },
+    ),
+    "qwen3-1.7b": Model(
+        transformers.Qwen3Config(**shape(28, 2048, 6144, 16, 8, 151936), tie_word_embeddings=True),
+        512,
+        {
+            "max_num_tokens": 8192,
+            "max_seq_len": 640,
+            "kv_cache_config": {"enable_block_reuse": False, "max_tokens": 49152},
+        },
+    ),
 }
-UNCHECKED = {"TLLM_EXT_CHECK": "0"}
 ENGINES = {
     # Without FlashInfer, TorchSampler batches its beam requests, and is several times faster.
     "upstream, width 8": {
@@ -45,74 +72,56 @@ ENGINES = {
         "sampler_type": "TorchSampler",
         "disable_flashinfer_sampling": True,
     },
-    "upstream, width 1": {"overlay": False, "max_beam_width": 1},
+    "upstream": {"overlay": False, "max_beam_width": 1},
     "upstream again": {"overlay": False, "max_beam_width": 1},
-    "ours": {"env": UNCHECKED},
-    "ours, max_beam_width=1": {"env": UNCHECKED, "max_beam_width": 1},
-    "ours, graphs at all widths": {"env": UNCHECKED | {"TLLM_EXT_GRAPH_WIDTHS": "1,2,3,4,5,6,7,8"}},
-    "ours, riding in width 8": {"env": UNCHECKED | {"TLLM_EXT_RIDE_WIDTHS": "8"}},
+    "upstream, 72 requests": {
+        "overlay": False,
+        "max_beam_width": 1,
+        "max_batch_size": 72,
+        "cuda_graph_config": {"enable_padding": True},
+    },
+    "ours": UNCHECKED,
+    "ours, max_beam_width=1": UNCHECKED | {"max_beam_width": 1},
+    "ours, max_beam_width=512": UNCHECKED | {"max_beam_width": 512},
 }
-PLAIN = ("upstream, width 1", "upstream again", "ours, max_beam_width=1", "ours")
 
 
-def save_model(folder, layers):
-    shape = {
-        "hidden_size": 1024,
-        "intermediate_size": 2816,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-    }
-    config = transformers.LlamaConfig(vocab_size=32000, num_hidden_layers=layers, eos_token_id=0, **shape)
+def save_model(folder, config):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     models.tokenizer("llama").save_pretrained(folder)
+    torch.cuda.empty_cache()
 
 
-def traffic(widths, run_as):
-    """Requests that want these widths, each run as `run_as(width)` spells it, and which of them are plain."""
-    fields = {"max_tokens": 32, "ignore_eos": True, "detokenize": False}
-    requests = [
-        Request(models.prompt(seed, 32), **run_as(width), **fields) for seed, width in enumerate(widths)
-    ]
-    return requests, {tuple(r.prompt) for r, width in zip(requests, widths, strict=True) if width == 1}
-
-
-def own_width(width):
-    return {"width": width}
-
-
-def at_width_8(width):
-    return {"width": 8, "n": width}
-
-
-def serve(llm, requests, plain_prompts, most_plain_passes):
-    """Requests per second. In ms: the wide and the plain ones' median latency, and the plain ones' median and
-    p99 gap between tokens."""
-    executor, times = llm._executor.engine, {}
+def serve(llm, requests):
+    """Requests per second. In ms: the median latency, the median step with all requests generating, and the
+    median and p99 gap between the tokens of requests that return one sequence."""
+    executor, times, steps = llm._executor.engine, {}, []
     update = executor._update_requests
 
     def timed_update(state, *args):
         update(state, *args)
         now = time.perf_counter()
+        steps.append((now, len(state.scheduled_requests.generation_requests)))
         for request in state.scheduled_requests.all_requests():
             times.setdefault(request, []).append(now)
 
-    with (
-        mock.patch.object(executor, "_update_requests", timed_update),
-        mock.patch("tensorrt_llm_ext.scheduling.rotation.MOST_PLAIN_PASSES", most_plain_passes),
-    ):
+    with mock.patch.object(executor, "_update_requests", timed_update):
         start = time.perf_counter()
         answers = generate(llm, requests)
         seconds = time.perf_counter() - start
-    assert all(len(answer.tokens[0]) == 32 for answer in answers)
-    plain, wide = [], []
-    for request, seen in times.items():
-        (plain if tuple(request.get_tokens(0)[:32]) in plain_prompts else wide).append(seen)
-    gaps = np.concatenate([np.diff(seen) for seen in plain]) * 1e3
-    latencies = [
-        statistics.median([seen[-1] - start for seen in kind] or [0]) * 1e3 for kind in (wide, plain)
+    assert all(len(answer.tokens[0]) == NEW_TOKENS for answer in answers)
+    plain = {tuple(request.prompt) for request in requests if request.fields.get("n", 1) == 1}
+    gaps = [
+        np.diff(seen) for one, seen in times.items() if tuple(one.get_tokens(0)[: one.prompt_len]) in plain
     ]
-    return len(requests) / seconds, *latencies, *np.percentile(gaps, [50, 99])
+    ends, sizes = np.array(steps).T
+    step = np.median(np.diff(ends)[sizes[1:] == sizes.max()])
+    latency = statistics.median(seen[-1] - start for seen in times.values())
+    return len(requests) / seconds, *1e3 * np.array(
+        [latency, step, *np.percentile(np.concatenate(gaps), [50, 99])]
+    )
 
 
 def reserved_mib(llm):
@@ -120,70 +129,110 @@ def reserved_mib(llm):
     return torch.cuda.memory_reserved() / 2**20
 
 
-def start_engines(stack, host, folder, names):
-    """Each engine gets a process, in which a tiny one has paid for the imports and compiled the kernels."""
-    pools = {name: stack.enter_context(contextlib.closing(EnginePool())) for name in names}
-    with ThreadPoolExecutor(len(names)) as threads:
-        before = list(
-            threads.map(lambda name: pools[name].get(host, **ENGINES[name]).call(reserved_mib), names)
+class Bench:
+    def __init__(self, stack, host, model, names):
+        """Each engine gets a process, in which a tiny one pays for the imports and compiles the kernels."""
+        self._model, folder = model, stack.enter_context(tempfile.TemporaryDirectory())
+        pools = {name: stack.enter_context(contextlib.closing(EnginePool())) for name in names}
+        with ThreadPoolExecutor(len(names) + 1) as threads:
+            models.path("llama")
+            saved = threads.submit(save_model, folder, model.config)
+            tiny = {"cuda_graph_config": None, "max_batch_size": 1}
+            before = threads.map(
+                lambda name: pools[name].get(host, **ENGINES[name] | tiny).call(reserved_mib), names
+            )
+            self._baselines = dict(zip(names, before, strict=True))
+            saved.result()
+        limits = {"max_batch_size": 16} | model.limits
+        self._engines = {name: pools[name].get(host, folder, **limits | ENGINES[name]) for name in names}
+
+    def start(self, one_by_one):
+        def start(name):
+            began = time.perf_counter()
+            memory = self._engines[name].call(reserved_mib) - self._baselines[name]
+            return f"{name:32}{time.perf_counter() - began:12.2f}{memory:12.0f}"
+
+        with ThreadPoolExecutor(1 if one_by_one else len(self._engines)) as threads:
+            lines = list(threads.map(start, self._engines))
+        if one_by_one:
+            print(f"{'engine':32}{'start-up s':>12}{'device MiB':>12}", *lines, sep="\n", flush=True)
+
+    def requests(self, widths, all_at=None):
+        """With `all_at`, each is searched at that width, and returns as many sequences as it asked for."""
+        fields = {"max_tokens": NEW_TOKENS, "ignore_eos": True, "detokenize": False}
+        return [
+            Request(models.prompt(seed, self._model.prompt_len), all_at or width, n=width, **fields)
+            for seed, width in enumerate(widths)
+        ]
+
+    def compare(self, title, rows, runs):
+        """`rows` maps labels to an engine's name and its requests."""
+        rows = {label: row for label, row in rows.items() if row[0] in self._engines}
+        found = {label: [] for label in rows}
+        for _ in range(1 + runs):
+            for label, (name, requests) in rows.items():
+                found[label].append(self._engines[name].call(serve, requests))
+        print(
+            f"\n{title:32}{'requests/s':>12}{'latency ms':>12}{'step ms':>9}{'plain gap':>11}{'p99 gap':>9}"
         )
-    engines = {name: pools[name].get(host, folder, **LIMITS, **ENGINES[name]) for name in names}
-    print(f"{'engine':28}{'start-up s':>12}{'device MiB':>12}")
-    for (name, engine), baseline in zip(engines.items(), before, strict=True):
-        start = time.perf_counter()
-        memory = engine.call(reserved_mib) - baseline
-        print(f"{name:28}{time.perf_counter() - start:12.2f}{memory:12.0f}")
-    return engines
+        for label, results in found.items():
+            rate, latency, step, gap, worst = np.median(results[1:], axis=0)
+            print(f"{label:32}{rate:12.1f}{latency:12.0f}{step:9.2f}{gap:11.2f}{worst:9.1f}", flush=True)
 
 
-class Row(NamedTuple):
-    engine: Engine
-    #: Spells a width as the fields of a request.
-    run_as: Callable = own_width
-    most_plain_passes: int = rotation.MOST_PLAIN_PASSES
+def mixed(bench):
+    for title, widths in (
+        ("widths 1 to 8", EVERY_WIDTH * 3),
+        ("80% plain, 20% width 8", [1, 1, 1, 1, 8] * 9),
+    ):
+        rows = {
+            "upstream, all at width 8": ("upstream, width 8", bench.requests(widths, all_at=8)),
+            "ours, all at width 8": ("ours", bench.requests(widths, all_at=8)),
+            "ours": ("ours", bench.requests(widths)),
+        }
+        bench.compare(title, rows, 5)
 
 
-def compare(title, widths, rows, runs):
-    """`rows` maps labels to `Row`s. They take turns, run by run."""
-    found = {label: [] for label in rows}
-    for _ in range(1 + runs):
-        for label, row in rows.items():
-            found[label].append(row.engine.call(serve, *traffic(widths, row.run_as), row.most_plain_passes))
-    print(f"\n{title:32}{'requests/s':>12}{'wide ms':>9}{'plain ms':>10}{'gap ms':>9}{'p99 gap':>9}")
-    for label, results in found.items():
-        rate, wide, plain, gap, worst = np.median(results[1:], axis=0)
-        print(f"{label:32}{rate:12.1f}{wide:9.0f}{plain:10.0f}{gap:9.1f}{worst:9.1f}", flush=True)
-
-
-def compare_mixed(engines, requests):
+def steps(bench):
     rows = {
-        "upstream, width 8": Row(engines["upstream, width 8"], at_width_8),
-        "ours": Row(engines["ours"]),
+        "upstream, 72 plain requests": ("upstream, 72 requests", bench.requests([1] * 72)),
+        "ours, widths 1 to 8 twice": ("ours", bench.requests(EVERY_WIDTH * 2)),
     }
-    alternating = {"ours, strictly alternating": Row(engines["ours"], most_plain_passes=1)}
-    compare("80% plain, 20% width 8", [1, 1, 1, 1, 8] * (requests // 5), rows | alternating, 9)
-    rows |= {name: Row(engines[name]) for name in ("ours, graphs at all widths", "ours, riding in width 8")}
-    compare("widths 1 to 8 in equal parts", list(range(1, 9)) * (requests // 16), rows, 3)
+    bench.compare("72 rows", rows, 5)
+
+
+def plain(bench):
+    bench.compare("plain only", {name: (name, bench.requests([1] * 16)) for name in NEEDS["plain"]}, 31)
+
+
+NEEDS = {
+    "mixed": ("upstream, width 8", "ours"),
+    "steps": ("upstream, 72 requests", "ours"),
+    "plain": ("upstream", "upstream again", "ours, max_beam_width=1", "ours"),
+    "start-up": ("ours", "ours, max_beam_width=512"),
+}
 
 
 def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("parts", nargs="*", default="mixed", choices=NEEDS)
     parser.add_argument("--host", choices=hosts.TRTLLM_HOSTS, default="source")
-    parser.add_argument("--layers", type=int, default=8)
-    parser.add_argument("--requests", type=int, default=80)
-    parser.add_argument("--plain-only", action="store_true", help="skip the mixed traffic")
+    parser.add_argument("--model", choices=MODELS, default="small")
     args = parser.parse_args()
     if reason := hosts.why_absent(args.host):
         parser.error(reason)
+    parts = np.atleast_1d(args.parts).tolist()
+    names = list(dict.fromkeys(name for part in parts for name in NEEDS[part]))
+    if args.host != "wheel" and args.model != "small" and "upstream, width 8" in names:
+        names.remove("upstream, width 8")  # the stand-in has no fast attention for native beams
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        save_model(folder, args.layers)
-        engines = start_engines(stack, args.host, folder, PLAIN if args.plain_only else list(ENGINES))
-        if not args.plain_only:
-            compare_mixed(engines, args.requests)
-        compare("plain only", [1] * args.requests, {name: Row(engines[name]) for name in PLAIN}, 31)
+        bench = Bench(stack, args.host, MODELS[args.model], names)
+        bench.start(one_by_one="start-up" in parts)
+        for part in (mixed, steps, plain):
+            if part.__name__ in parts:
+                part(bench)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,13 @@
 import pytest
 
 
-def test_a_bad_table_ends_only_the_requests_that_would_read_it(start, prompt, params, check, monkeypatch):
+def test_a_pass_that_would_overrun_a_buffer_ends_only_the_request_concerned(
+    start, prompt, params, check, monkeypatch
+):
     monkeypatch.setenv("TLLM_WORKER_USE_SINGLE_PROCESS", "1")
     llm = start(max_beam_width=4, sampler_type="TorchSampler")
-    tables = llm._executor.engine.model_engine.width_passes.tables
-    tables[2] = tables[4][:, :2]  # the right shape, but not packed
+    llm._executor.engine.launch_guard.longest = 20, "table of block offsets"
     neighbour = llm.generate_async(prompt(0), params(4))
-    with pytest.raises(Exception, match="indirection table must be packed"):
-        llm.generate_async(prompt(1), params(2)).result(timeout=120)
+    with pytest.raises(Exception, match="needs 21 positions in the table of block offsets"):
+        llm.generate_async(prompt(1), params(2, 30)).result(timeout=120)
     check(neighbour, prompt(0), 4)

@@ -13,18 +13,4 @@ EDITS = [
             ),
         ],
     ),
-    InPlace(
-        "estimate_memory",
-        "6b5742f42df3",
-        [
-            Prepend(
-                "_torch.pyexecutor._util:KvCacheCreator.configure_kv_cache_capacity",
-                """
-                if hasattr(py_executor, "capacity"):
-                    serving.startup.fit_estimation_requests(self, py_executor)
-
-                """,
-            ),
-        ],
-    ),
 ]

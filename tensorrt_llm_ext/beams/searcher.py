@@ -44,12 +44,6 @@ class StepNews:
     #: False while the values lie where the device writes them.
     settled: bool = True
 
-    @property
-    def blocks(self) -> np.ndarray:
-        """[entries, FIELDS, width], of a step whose entries have one width."""
-        (blocks,) = self.settle().groups
-        return blocks
-
     def settle(self) -> StepNews:
         """Moves the values out of pinned memory into NumPy arrays, which also pickle far faster."""
         if not self.settled:
@@ -171,7 +165,7 @@ class BeamSearcher:
         alternatives = {index: _alternatives(logits, entries[index]) for index in plan.with_alternatives}
         return StepNews(found, plan.places, alternatives, settled=False)
 
-    def follow(self, entries: Sequence[Entry], sources: Sequence[Sequence[int]] | np.ndarray) -> None:
+    def follow(self, entries: Sequence[Entry], sources: Sequence[Sequence[int]]) -> None:
         """Updates the table for a step that another rank took, before its news is delivered.
 
         sources: for each entry, what `StepNews.sources` gives.

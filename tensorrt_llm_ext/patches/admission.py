@@ -43,7 +43,6 @@ PATCH = Patch(
             mentions=("attn_backend", "_cuda_graph_padding_enabled"),
         ),
         Seam("_torch.pyexecutor.config_utils:is_mla"),
-        Seam("_torch.modules.attention:Attention"),
         Seam("_torch.pyexecutor._util:create_py_executor_instance", mentions=("ctx_chunk_config",)),
     ),
     modules=("sampler", "admission"),

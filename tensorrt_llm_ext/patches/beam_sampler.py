@@ -37,10 +37,6 @@ PATCH = Patch(
         Seam(f"{_EXECUTOR}._handle_errors", ("error_msg", "requests"), ("active_requests",)),
         Seam(f"{_EXECUTOR}._terminate_request", ("request",)),
         Seam(
-            "_torch.pyexecutor.model_engine:PyTorchModelEngine.__init__",
-            mentions=("cache_indirection_attention",),
-        ),
-        Seam(
             "_torch.pyexecutor.request_utils:RequestBroadcaster._collect_py_objects",
             mentions=("py_logits_post_processors",),
         ),
@@ -59,15 +55,21 @@ PATCH = Patch(
 )
 
 
+@PATCH.wraps("executor.executor:GenerationExecutor.create", mentions=("llm_args",))
+def create_executor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    trtllm.sampler_choice.warn_if_stepping_aside(kwargs.get("llm_args"))
+    return original(*args, **kwargs)
+
+
 @PATCH.wraps("_torch.pyexecutor.py_executor_creator:instantiate_sampler")
 def instantiate_sampler(
     original: Callable[..., Any], engine: Any, llm_args: Any, mapping: Any, **kwargs: Any
 ) -> Any:
-    if not trtllm.sampler_choice.takes_over(engine, llm_args, mapping):
+    if not (trtllm.sampler_choice.takes_over(llm_args) and engine.model.model_config.is_generation):
         return original(engine, llm_args, mapping, **kwargs)
     llm_args = trtllm.sampler_choice.asking_for_torch_sampler(llm_args)
     plain = original(engine, llm_args, mapping, **{**kwargs, "max_beam_width": 1})
-    return trtllm.sampler.MixedWidthSampler(plain, engine)
+    return trtllm.sampler.MixedWidthSampler(plain, engine, kwargs["max_beam_width"])
 
 
 @PATCH.wraps(

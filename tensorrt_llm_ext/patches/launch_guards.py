@@ -9,12 +9,9 @@ _ENGINE = "_torch.pyexecutor.model_engine:PyTorchModelEngine"
 
 PATCH = Patch(
     name="launch_guards",
-    fault=(
-        "Nothing checks a pass of beams against the buffers that it indexes, and the attention op sizes its "
-        "workspace by requests but indexes it by beams."
-    ),
-    report="TensorRT-LLM issue 7368, PR 17014",
-    remove_when="the executor checks each pass against its buffers, and sizes attention's workspace by beams",
+    fault="Nothing checks a pass of beams against the buffers that it indexes.",
+    report="TensorRT-LLM issue 7368",
+    remove_when="the executor checks each pass against its buffers",
     requires=("mixed_widths",),
     relies_on=(
         *(
@@ -23,7 +20,6 @@ PATCH = Patch(
         ),
         Seam(f"{_EXECUTOR}.__init__", mentions=("previous_batch", "kv_cache_manager", "dist")),
         Seam(f"{_ENGINE}.__init__", mentions=("input_ids_cuda", "batch_size", "attn_metadata")),
-        Seam("_torch.attention_backend.trtllm:TrtllmAttention.forward", mentions=("max_num_requests",)),
         Seam("_torch.attention_backend.trtllm:TrtllmAttentionMetadata.cuda_graph_workspace"),
         Seam("_torch.pyexecutor.seq_slot_manager:SeqSlotManager", mentions=("slot_manager", "seq_slot")),
         Seam("_torch.pyexecutor.resource_manager:SlotManager", mentions=("slot_mapping",)),
@@ -44,18 +40,9 @@ PATCH = Patch(
 @PATCH.wraps("_torch.pyexecutor.py_executor_creator:create_py_executor_instance")
 def create_executor(original: Callable[..., Any], **kwargs: Any) -> Any:
     executor = original(**kwargs)
-    if hasattr(executor.model_engine, "width_passes"):
+    if getattr(executor.model_engine, "rows", None) and hasattr(executor.model_engine.rows, "inheritance"):
         executor.launch_guard = trtllm.launch_guards.LaunchGuard(executor)
     return executor
-
-
-@PATCH.wraps(f"{_ENGINE}._set_up_attn_metadata", mentions=("max_num_requests", "max_num_sequences"))
-def set_up_attention(original: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    is_new = engine.attn_metadata is None
-    metadata = original(engine, *args, **kwargs)
-    if is_new and hasattr(engine, "width_passes"):
-        trtllm.launch_guards.size_attention_for_beams(metadata)
-    return metadata
 
 
 # Each loop asks this once its batch is final on every rank, and before any resource is taken for it.

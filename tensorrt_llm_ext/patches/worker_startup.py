@@ -19,11 +19,6 @@ PATCH = Patch(
 
 @PATCH.wraps("executor.executor:GenerationExecutor.create", mentions=("llm_args",))
 def create_executor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    if getattr(kwargs.get("llm_args"), "orchestrator_type", None) == "ray":
-        raise ValueError(
-            'tensorrt_llm_ext does not reach the workers of orchestrator_type="ray". Use the default or the '
-            '"rpc" orchestrator, or switch the overlay off with TLLM_EXT_DISABLE=worker_startup.'
-        )
     workers.announce()
     return original(*args, **kwargs)
 

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from ..beams.options import check_width
 
 _MORE_CACHE = "raise kv_cache_config.max_tokens or its free_gpu_memory_fraction"
-#: The most of the cache that a rider may take. More would keep other requests waiting for its spare rows.
-_RIDERS_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,10 @@ class Capacity:
     #: The step by which prompts are cut into chunks. None without chunked prefill.
     chunk_unit: int | None = None
     pools: tuple[Pool, ...] = ()
-    #: The shortest sliding attention window, which beams must stay within.
+    #: The length past which the cache drops blocks, which beams must stay within.
     sliding_window: int | None = None
     #: The feature, if any, with which beam search would give wrong tokens.
     bars_beams: str | None = None
-    #: Whether the engine has cut the setting `max_num_tokens` to `max_batch_size` × `max_seq_len`.
-    tokens_were_cut: bool = False
 
     def max_new_tokens(self, prompt_len: int, max_tokens: int | None, width: int, sequences: int = 1) -> int:
         """`max_tokens`, cut at the end of the window; for None, as many as fit.
@@ -76,18 +72,6 @@ class Capacity:
 
     def fits(self, prompt_len: int, new_tokens: int, width: int) -> bool:
         return self._shortage(prompt_len, new_tokens, width) is None
-
-    def has_room_to_ride(self, prompt_len: int, max_tokens: int, width: int) -> bool:
-        """Whether a request that fits at its own width may take the rows and blocks of this greater one."""
-        count = min(max_tokens, self.max_length - prompt_len)
-        return width <= self.max_num_tokens and all(
-            pool.blocks_needed(prompt_len, count, width) <= pool.blocks * _RIDERS_SHARE for pool in self.pools
-        )
-
-    def widest(self, prompt_len: int, new_tokens: int) -> int:
-        """The greatest width at which such a request is served, and at least 1."""
-        most = 1 if self.bars_beams else min(self.max_beam_width, self.max_num_tokens)
-        return next((width for width in range(most, 1, -1) if self.fits(prompt_len, new_tokens, width)), 1)
 
     def _check_prompt(self, prompt_len: int) -> None:
         if prompt_len >= max(self.max_length, self.max_seq_len):
@@ -116,10 +100,9 @@ class Capacity:
                 "its own history. Send the request without use_beam_search."
             )
         if width > self.max_num_tokens:
-            remedy = "max_batch_size or max_seq_len, whose product caps it"
             raise ValueError(
                 f"Request beam width {width} is above max_num_tokens {self.max_num_tokens}: each beam feeds "
-                f"one token to a pass. Raise {remedy if self.tokens_were_cut else 'max_num_tokens'}."
+                "one token to a pass. Raise max_num_tokens."
             )
         if sequences > self.max_sequences:
             raise ValueError(
@@ -133,7 +116,7 @@ class Capacity:
             return (
                 f"The request ({size}) would outgrow the sliding attention window of {self.sliding_window} "
                 "tokens, which beams can't. Lower max_tokens, send it without use_beam_search, or raise "
-                "kv_cache_config.max_attention_window if that sets the window."
+                "kv_cache_config.max_attention_window."
             )
         for pool in self.pools:
             if (needed := pool.blocks_needed(prompt_len, new_tokens, width)) > pool.blocks:

@@ -22,23 +22,22 @@ from .reservations import ReservingScheduler
 def attach(executor: Any, chunking: tuple[Any, int] | None) -> None:
     """Gives a warmed-up executor its `capacity` and `padding_loan`. `chunking` is (policy, unit)."""
     engine, cache = executor.model_engine, executor.kv_cache_manager
-    pools = _pools(engine, cache) if type(cache) is KVCacheManager else ()
+    pools = _pools(cache) if type(cache) is KVCacheManager else ()
     executor.capacity = Capacity(
-        max_beam_width=engine.max_beam_width,
+        max_beam_width=executor.max_beam_width,
         max_num_tokens=engine.max_num_tokens,
         max_seq_len=engine.max_seq_len,
         max_length=executor.max_seq_len,
         max_sequences=executor.max_num_active_requests,
         chunk_unit=chunking[1] if chunking else None,
         pools=pools,
-        sliding_window=beam_support.sliding_window(engine, cache),
+        sliding_window=beam_support.sliding_window(cache),
         bars_beams=beam_support.what_bars_beams(engine, cache),
-        tokens_were_cut=engine.max_num_tokens == engine.batch_size * engine.max_seq_len,
     )
     runner, scheduler = engine.cuda_graph_runner, executor.scheduler
     if pools and runner.enabled and engine._cuda_graph_padding_enabled:
         executor.padding_loan = PaddingLoan(engine, cache, pools)
-    if pools and engine.max_beam_width > 1:
+    if pools and executor.max_beam_width > 1:
         scheduler.capacity_scheduler = ReservingScheduler(scheduler.capacity_scheduler, cache, pools)
 
 
@@ -61,13 +60,11 @@ def explain_long_prompt(error: Exception, prompt_len: int, max_seq_len: int | No
             raise RequestError(f"{prompt_too_long(prompt_len, max_seq_len)} {error}.") from None
 
 
-def _pools(engine: Any, cache: KVCacheManager) -> tuple[Pool, ...]:
-    passes = getattr(engine, "width_passes", None)
-    padding = sum(passes.padding_requests) if passes else 0  # each holds a block per beam, and gives way
+def _pools(cache: KVCacheManager) -> tuple[Pool, ...]:
     free = cache.impl.get_kv_cache_stats().num_free_blocks_per_window_size
     return tuple(
         Pool(
-            blocks=count + padding,
+            blocks=count,
             block_size=cache.tokens_per_block,
             window=window,
             reach=window + max(0, min(cache.max_num_tokens, cache.max_seq_len - 1 - window)),

@@ -23,22 +23,9 @@ def with_search_options(request: Any, executor: Any) -> Any:
             # The native request would take its width from the array, and the scheduler read past its end.
             has_array = params.beam_width_array is not None
             return envelope.changed(request, beam_width_array=None) if has_array else request
-        check_width(width, executor.sampler.max_beam_width)  # the engine's own changes with each pass
+        check_width(width, executor.sampler.max_beam_width)
         options = search_options(params)
-    rows = _rows_in_a_pass(request, width, executor)
-    return envelope.enclose(request, options, best_of=rows, **dict.fromkeys(_NOT_NATIVE))
-
-
-def _rows_in_a_pass(request: Any, width: int, executor: Any) -> int:
-    """The width of the passes that a search of this width runs in. Nothing reads its spare rows."""
-    passes = getattr(executor.model_engine, "width_passes", None)
-    wider = next((rows for rows in passes.ride_widths if rows >= width), width) if passes else width
-    params, capacity = request.sampling_params, getattr(executor, "capacity", None)
-    if wider == width or capacity is None or params.additional_model_outputs:  # these have a column per row
-        return width
-    return (
-        wider if capacity.has_room_to_ride(len(request.prompt_token_ids), params.max_tokens, wider) else width
-    )
+    return envelope.enclose(request, options, best_of=width, **dict.fromkeys(_NOT_NATIVE))
 
 
 def _check_against_vocabulary(request: Any, model: Any) -> None:

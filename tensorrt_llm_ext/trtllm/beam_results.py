@@ -6,11 +6,12 @@ import copy
 from typing import Any
 
 from ..beams.options import beam_width
+from .sampler_choice import reaches_workers
 
 
 def readable_params(params: Any, llm: Any) -> Any:
     """`params`, or a copy with which the request's result reads its responses rightly."""
-    if llm.args.backend != "pytorch":
+    if not reaches_workers(llm.args):
         return params
     # Upstream tokenizes `stop` only while it fills in a missing `end_id`, and refuses a request without that.
     if params.stop and llm.tokenizer is not None and (params.use_beam_search or not params._stop_word_ids):

@@ -1,4 +1,4 @@
-"""Checks a scheduled pass against the buffers that it will index, since the native kernels check nothing.
+"""Checks a scheduled pass of beams against the buffers that it will index, since no kernel checks anything.
 
 It reads host state alone, which is the same on every rank, so every rank ends the same requests.
 """
@@ -9,25 +9,17 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-from tensorrt_llm._torch.attention_backend.trtllm import TrtllmAttentionMetadata
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestState
 from tensorrt_llm._torch.pyexecutor.resource_manager import ResourceManagerType
 
 from ..telemetry import counts, logger
 from ..versions import adapters
 from .failures import end_with_error
-from .launch_values import value_faults
-from .requests import pass_width, rows_of
+from .launch_values import value_fault
+from .requests import has_beams, rows_of
 
-Fault = tuple[LlmRequest, str]
-
-
-def size_attention_for_beams(metadata: Any) -> None:
-    """The attention op sizes its semaphores and workspace by requests, but indexes them by beams."""
-    if type(metadata) is TrtllmAttentionMetadata:
-        most_rows = min(metadata.max_num_sequences, metadata.max_num_tokens)
-        metadata.max_num_requests = max(metadata.max_num_requests, most_rows)
+#: A size, and the buffer that has it.
+Limit = tuple[int, str]
 
 
 class LaunchGuard:
@@ -35,38 +27,34 @@ class LaunchGuard:
 
     def __init__(self, executor: Any) -> None:
         engine, cache = executor.model_engine, executor.kv_cache_manager
-        self._engine, self._cache, self._passes = engine, cache, engine.width_passes
-        self._state = state = executor.sampler.searcher.state
+        self._engine, self._cache, self._sampler = engine, cache, executor.sampler
+        state = executor.sampler.searcher.state
         managers = executor.resource_manager
         self._slots = managers.get_resource_manager(ResourceManagerType.SEQ_SLOT_MANAGER).slot_manager
-        self._table_address = engine.cache_indirection_attention.data_ptr()
         self._workspace_address = self._graph_workspace_address()
         self.checks_values = any(executor.dist.allgather(os.environ.get("TLLM_EXT_CHECK") == "1"))
 
-        # Each limit is the smallest of its kind: (size, the buffer that has it).
-        stores = {"token store": state.tokens, "score store": state.scores, "indirection table": state.table}
-        slots = [(len(store), name) for name, store in stores.items()]
-        self.most_slots = min((executor.sampler.plain.max_num_sequences, "sampler's stores"), *slots)
-        self.most_beams = min((store.shape[1], name) for name, store in stores.items())
-        self.most_rows = min(
+        self.most_slots: Limit = state.slots, "search state"
+        self.most_beams: Limit = state.max_width, "search state"
+        self.most_rows: Limit = min(
             (cache.host_kv_cache_block_offsets.shape[1], "table of block offsets"),
-            (engine.batch_size * engine.max_beam_width, "attention op's metadata and workspace"),
+            (engine.batch_size, "model engine's batch"),
         )
-        self.most_tokens = len(engine.input_ids_cuda), "buffer of input tokens"
-        self.longest = min(
-            (cache.max_seq_len, "KV cache's window"),
-            (cache.max_blocks_per_seq * cache.tokens_per_block, "table of block offsets"),
-        )
+        self.most_tokens: Limit = len(engine.input_ids_cuda), "buffer of input tokens"
         # The step that follows the pass writes one position further on.
-        self.longest_beam_prompt = min(self.longest, (state.table.shape[2] - 1, "indirection table"))
-        window = min(cache.max_attention_window_vec), "KV cache's sliding window"
-        self.longest_beam = min(self.longest_beam_prompt, window, key=lambda limit: limit[0])
+        self.longest: Limit = min(
+            (min(cache.max_attention_window_vec), "KV cache's sliding window"),
+            (cache.max_blocks_per_seq * cache.tokens_per_block, "table of block offsets"),
+            (state.max_len - 1, "table of ancestors"),
+        )
 
     def screen(self, executor: Any, batch: Any) -> None:
         """Takes out of `batch`, and ends with an error, each request that would make a bad launch."""
+        if not self._sampler.searches:
+            return
         lagging = executor.previous_batch is not None
         faults = {request.py_request_id: text for request, text in self._shape_faults(batch, lagging)}
-        if self.checks_values and pass_width(batch) > 1:
+        if self.checks_values and any(map(has_beams, batch.generation_requests)):
             faults = self._with_value_faults(executor, batch, lagging, faults)
         if not faults:
             return
@@ -78,65 +66,33 @@ class LaunchGuard:
                 end_with_error(executor, request, message)
         adapters.keep_in_batch(batch, lambda request: request.state != LlmRequestState.GENERATION_COMPLETE)
 
-    def _shape_faults(self, batch: Any, lagging: bool) -> Iterator[Fault]:
-        generating, width = batch.generation_requests, pass_width(batch)
-        if generating and (text := self._pass_fault(width, len(generating))):
-            yield from ((request, text) for request in generating)
-            generating = []
-        limit = min(self.most_rows, self.most_tokens, (self._engine.batch_size * width, "indirection table"))
-        fitting = limit[0] // width
-        for request in generating[fitting:]:
-            yield request, _exceeds(len(generating) * width, "rows", limit)
-        generating = generating[:fitting]
-
-        longest, slots = self.longest if width == 1 else self.longest_beam, self.most_slots[0]
-        for request in generating:
-            if (own_width := rows_of(request)) != width:
-                yield request, f"it has {own_width} beams, but the indirection table is packed for {width}"
-            elif (length := attended_length(request, lagging)) > longest[0]:
-                yield request, _exceeds(length, "positions", longest)
-            elif request.py_seq_slot >= slots:
-                yield request, _exceeds(request.py_seq_slot + 1, "slots", self.most_slots)
-        if batch.context_requests:
-            yield from self._context_faults(batch.context_requests, len(generating) * width)
-
-    def _context_faults(self, requests: list[LlmRequest], rows: int) -> Iterator[Fault]:
-        tokens, taken = rows, len(self._slots.slot_mapping)
-        for request in requests:
-            width, chunk = request.sampling_config.beam_width, request.context_chunk_size
-            new_slot = request.seq_slot is None
-            needs = (
-                (width, "beams", self.most_beams),
-                (request.prompt_len, "positions", self.longest if width == 1 else self.longest_beam_prompt),
-                (taken + new_slot, "slots", self.most_slots),
-                (rows + 1, "rows", self.most_rows),
-                (tokens + chunk, "tokens", self.most_tokens),
-            )
-            if need := next((need for need in needs if need[0] > need[2][0]), None):
-                yield request, _exceeds(*need)
+    def _shape_faults(self, batch: Any, lagging: bool) -> Iterator[tuple[LlmRequest, str]]:
+        """Plain requests are the engine's own business, and only take up room here."""
+        rows = len(batch.context_requests)
+        tokens = sum(request.context_chunk_size for request in batch.context_requests)
+        taken = len(self._slots.slot_mapping)
+        for request in batch.context_requests:
+            taken += request.seq_slot is None
+            if has_beams(request) and (
+                text := _exceeds(rows_of(request), "beams", self.most_beams)
+                or _exceeds(taken, "slots", self.most_slots)
+            ):
+                yield request, text
+        beams = list(filter(has_beams, batch.generation_requests))
+        plain = len(batch.generation_requests) - len(beams)
+        rows, tokens = rows + plain, tokens + plain
+        moved = bool(beams) and self._graph_workspace_address() != self._workspace_address
+        for request in beams:
+            width = rows_of(request)
+            if text := (
+                _exceeds(rows + width, "rows", self.most_rows)
+                or _exceeds(tokens + width, "tokens", self.most_tokens)
+                or _exceeds(attended_length(request, lagging), "positions", self.longest)
+                or ("the attention workspace has moved since the graphs were captured" if moved else None)
+            ):
+                yield request, text
             else:
-                rows, tokens, taken = rows + 1, tokens + chunk, taken + new_slot
-
-    def _pass_fault(self, width: int, size: int) -> str | None:
-        """A fault in what all the generation requests of a pass share."""
-        if width > 1:
-            table, length = self._passes.tables[width], self._state.table.shape[2]
-            packed = table.stride() == (width * length, length, 1) and table.data_ptr() == self._table_address
-            if not (packed and table.dtype == torch.int32 and table.shape[1:] == (width, length)):
-                return (
-                    f"the indirection table must be packed int32 [requests, {width}, {length}] at the "
-                    f"address that graphs hold, but is {table.dtype} {list(table.shape)} with strides "
-                    f"{table.stride()}"
-                )
-        sizes = self._passes.graph_sizes.get(width)
-        if not sizes or size > sizes[-1]:
-            return None
-        padding = self._passes.padding_requests.get(width)
-        if padding is not None and (beams := padding.sampling_config.beam_width) != width:
-            return f"the graph's padding request has {beams} beams, but the pass has {width}"
-        if self._graph_workspace_address() != self._workspace_address:
-            return f"the attention workspace has moved since the graphs of width {width} were captured"
-        return None
+                rows, tokens = rows + width, tokens + width
 
     def _graph_workspace_address(self) -> int:
         workspace = getattr(self._engine.attn_metadata, "cuda_graph_workspace", None)
@@ -145,9 +101,16 @@ class LaunchGuard:
     def _with_value_faults(
         self, executor: Any, batch: Any, lagging: bool, faults: dict[int, str]
     ) -> dict[int, str]:
-        sound = [request for request in batch.generation_requests if request.py_request_id not in faults]
-        lengths = [attended_length(request, lagging) for request in sound]
-        found = value_faults(sound, lengths, self._state, self._cache)
+        found = {
+            request.py_request_id: text
+            for request in filter(has_beams, batch.generation_requests)
+            if request.py_request_id not in faults
+            and (
+                text := value_fault(
+                    request, attended_length(request, lagging), self._engine.rows.inheritance, self._cache
+                )
+            )
+        }
         # Unlike shapes, values may be wrong on one rank alone.
         for rank, of_rank in enumerate(executor.dist.allgather(found)):
             faults = {key: f"on rank {rank}, {text}" for key, text in of_rank.items()} | faults
@@ -160,5 +123,7 @@ def attended_length(request: LlmRequest, lagging: bool) -> int:
     return request.get_num_tokens(0) + (lagging and request.py_batch_idx is not None)
 
 
-def _exceeds(needed: int, unit: str, limit: tuple[int, str]) -> str:
+def _exceeds(needed: int, unit: str, limit: Limit) -> str | None:
+    if needed <= limit[0]:
+        return None
     return f"it needs {needed} {unit} in the {limit[1]}, which has room for {limit[0]}"

@@ -1,34 +1,35 @@
-"""The checks of `TLLM_EXT_CHECK=1`: the values that a pass of beams will follow. They wait for the device."""
+"""The checks of `TLLM_EXT_CHECK=1`: the values that inheritance will follow. They wait for the device."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest
 
-from ..beams.state import BeamState
+from ..beams.inheritance import Inheritance
+from ..beams.state import PROMPT_LEN, STEP
+from .requests import rows_of
 
 
-def value_faults(
-    requests: Sequence[LlmRequest], lengths: Sequence[int], state: BeamState, cache: Any
-) -> dict[int, str]:
-    """Messages by request id, for generation requests of one width that attend to `lengths` positions."""
-    if not requests:
-        return {}
-    width = requests[0].sampling_config.beam_width
-    tables = state.table[[request.py_seq_slot for request in requests], :width].cpu().numpy()
-    faults = {
-        request.py_request_id: _table_fault(table, request.py_prompt_len, length)
+def value_fault(request: LlmRequest, length: int, inheritance: Inheritance, cache: Any) -> str | None:
+    """What is wrong for a beam request that is about to attend to `length` positions."""
+    slot, width, state = request.py_seq_slot, rows_of(request), inheritance.state
+    step, prompt_len = state.integers[slot, [STEP, PROMPT_LEN]].tolist()
+    if prompt_len + step != length:
+        return f"the search state has reached position {prompt_len + step}, but the request {length}"
+    # The columns that earlier passes have dealt lanes for.
+    first, last = prompt_len // inheritance.block_size, (length - 2) // inheritance.block_size
+    lanes = inheritance.lanes[slot, first : last + 1 if step > 1 else 0, :width].cpu().numpy()
+    return (
+        _table_fault(state.table[slot, :width].cpu().numpy(), prompt_len, length)
+        or _lane_fault(lanes, first)
         or _block_fault(cache, request, width, length)
-        for request, table, length in zip(requests, tables, lengths, strict=True)
-    }
-    return {request_id: text for request_id, text in faults.items() if text}
+    )
 
 
 def _table_fault(table: np.ndarray, prompt_len: int, length: int) -> str | None:
-    """table: [width, positions]. Only beam 0 has the prompt, and a slot is wholly reset for each request."""
+    """table: [width, positions]. It names the copies' sources. Only beam 0 has the prompt."""
     width, positions = len(table), np.arange(table.shape[1])
     highest = np.where((positions >= prompt_len) & (positions < length), width - 1, 0)  # [positions]
     bad = np.argwhere((table < 0) | (table > highest))
@@ -36,9 +37,17 @@ def _table_fault(table: np.ndarray, prompt_len: int, length: int) -> str | None:
         return None
     beam, position = bad[0]
     return (
-        f"the indirection table {list(table.shape)} holds {table[beam, position]} for beam {beam} at "
+        f"the table of ancestors {list(table.shape)} holds {table[beam, position]} for beam {beam} at "
         f"position {position}, outside 0 to {highest[position]}"
     )
+
+
+def _lane_fault(lanes: np.ndarray, first_column: int) -> str | None:
+    """lanes: [columns, width]. They name the copies' targets."""
+    for column, dealt in enumerate(lanes.tolist(), first_column):
+        if sorted(dealt) != list(range(len(dealt))):
+            return f"its beams must each have a block of their own in column {column}, but have {dealt}"
+    return None
 
 
 def _block_fault(cache: Any, request: LlmRequest, width: int, length: int) -> str | None:

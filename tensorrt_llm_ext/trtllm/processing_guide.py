@@ -23,7 +23,7 @@ class DeferredGuide:
 
     def mask(self, logits: torch.Tensor, rows: list[tuple[Any, int]]) -> list[tuple[Any, str]]:
         """Masks the rows of the batch that was added last. Returns the requests that failed, and why."""
-        if not any(request.py_return_context_logits for request, _ in rows):
+        if rows[-1][1] == len(rows) - 1 or not any(request.guided_decoding_params for request, _ in rows):
             failures = self._decoder.execute(logits)
         else:  # the decoder counts one row per request
             with torch.inference_mode():

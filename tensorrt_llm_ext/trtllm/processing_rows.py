@@ -8,7 +8,7 @@ import torch
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequestState
 
 from ..processors.edits import row_index
-from .requests import pass_width
+from .requests import rows_of
 
 
 def request_rows(batch: Any) -> list[tuple[Any, int]]:
@@ -17,9 +17,9 @@ def request_rows(batch: Any) -> list[tuple[Any, int]]:
     for request in batch.context_requests:
         end += request.context_chunk_size if request.py_return_context_logits else 1
         rows.append((request, end - 1))
-    if generating := batch.generation_requests:
-        width = pass_width(batch)
-        rows += zip(generating, range(end, end + len(generating) * width, width), strict=True)
+    for request in batch.generation_requests:
+        rows.append((request, end))
+        end += rows_of(request)
     return rows
 
 

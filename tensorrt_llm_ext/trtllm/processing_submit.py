@@ -11,6 +11,7 @@ from ..processors.plan import as_recipe, listed, pickled
 from ..processors.protocol import Processor
 from ..processors.rule import Context, Recipe, Rule, RuleError
 from .refusals import refusing
+from .sampler_choice import reaches_workers
 
 
 class Parcel(Recipe):
@@ -48,7 +49,7 @@ def with_packed_processors(params: Any, llm: Any) -> Any:
     if not entries:
         return params
     with refusing():
-        if llm.args.backend != "pytorch":
+        if not reaches_workers(llm.args):
             for entry in entries:
                 if isinstance(entry, (Processor, Recipe)):
                     raise not_served(as_recipe(entry))
@@ -80,5 +81,5 @@ def not_served(recipe: Recipe) -> ValueError:
     return ValueError(
         f"{recipe.name} can't run on this engine, which takes only plain callables as logits processors. "
         "It needs the PyTorch backend without speculative decoding, attention data parallelism, context "
-        'parallelism, disaggregated serving or sampler_type="TRTLLMSampler".'
+        'parallelism, disaggregated serving, Ray or sampler_type="TRTLLMSampler".'
     )

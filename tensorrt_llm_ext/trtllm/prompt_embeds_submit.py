@@ -76,6 +76,8 @@ def _obstacle(llm: Any, sampling_params: Any, disaggregated_params: Any) -> str 
     args = llm.args
     if args.backend != "pytorch":
         return f"the {args.backend or 'TensorRT'} backend: they need the PyTorch backend"
+    if args.orchestrator_type == "ray":
+        return "the Ray orchestrator: the overlay does not reach its workers"
     if args.speculative_config is not None:
         return "speculative decoding: a drafter would read the placeholder ids"
     if not isinstance(llm.input_processor, DefaultInputProcessor):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest
 
 
@@ -16,13 +14,9 @@ def is_plain(request: LlmRequest) -> bool:
 
 
 def rows_of(request: LlmRequest) -> int:
-    """The width of the passes that it generates in. Quicker than asking the native request."""
+    """Its width. Quicker than asking the native request."""
     search = getattr(request, "py_search", None)
-    return search.options.width + request.py_spare_rows if search else 1
-
-
-def pass_width(batch: Any) -> int:
-    return batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else 1
+    return search.options.width if search else 1
 
 
 def family_id(request: LlmRequest) -> int:

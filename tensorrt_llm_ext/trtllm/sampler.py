@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +12,6 @@ from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest, LlmRequestSta
 from tensorrt_llm._torch.pyexecutor.sampler import AsyncWorkerMixin, Sampler, SampleStateTensors, TorchSampler
 from tensorrt_llm._torch.pyexecutor.scheduler import ScheduledRequests
 
-from ..beams import news
 from ..beams.options import SearchOptions
 from ..beams.search import Search
 from ..beams.searcher import BeamSearcher, Entry, StepNews
@@ -20,7 +20,7 @@ from ..versions import adapters
 from ..vocabulary import Vocabulary
 from . import envelope
 from .beam_responses import finish
-from .requests import has_beams, is_plain, pass_width
+from .requests import has_beams, is_plain, rows_of
 
 _COMPLETE = LlmRequestState.GENERATION_COMPLETE
 
@@ -31,8 +31,9 @@ class StepResults:
 
     #: What TorchSampler put in its own `state.host`, if the pass had requests of width 1.
     plain: Any = None
-    #: Per width: the requests' ids, and their news.
-    beams: list[tuple[list[int], StepNews]] = field(default_factory=list)
+    #: The beam requests' ids, and their news.
+    beam_ids: list[int] = field(default_factory=list)
+    beams: StepNews | None = None
     #: Messages by request id.
     failures: dict[int, str] = field(default_factory=dict)
     #: Failures that the device decides: request ids, a flag for each, and their messages.
@@ -49,11 +50,11 @@ class StepResults:
 
 
 class MixedWidthSampler(Sampler, AsyncWorkerMixin):
-    def __init__(self, plain: TorchSampler, engine: Any) -> None:
+    def __init__(self, plain: TorchSampler, engine: Any, max_beam_width: int) -> None:
         """`plain` was built for width 1; `engine` is the `PyTorchModelEngine`."""
         self.plain = plain
         self.SampleState = plain.SampleState
-        self.max_beam_width: int = engine.max_beam_width
+        self.max_beam_width = max_beam_width
         self.max_seq_len: int = engine.max_seq_len
         #: None when the engine has no tokenizer.
         self.vocabulary: Vocabulary | None = None
@@ -61,15 +62,28 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         self.searcher: BeamSearcher | None = None
         #: Requests that have failed and are yet to be answered, with their messages.
         self.failed: list[tuple[LlmRequest, str]] = []
+        #: Of the requests that are still held. While there are none, plain traffic skips all work for beams.
+        self.searches: weakref.WeakSet[Search] = weakref.WeakSet()
         self._samples_here: bool = engine.mapping.is_last_pp_rank()
         self._next_results: StepResults | None = None
         if self.max_beam_width > 1:
-            table = engine.cache_indirection_attention
-            _, max_width, max_len = table.shape
-            self.searcher = BeamSearcher(plain.max_num_sequences, max_width, max_len, table.device)
-            self._device_state = SampleStateTensors(new_tokens=self.searcher.state.tokens[None])
+            slots, device = plain.max_num_sequences, engine.input_ids_cuda.device
+            max_len = engine.max_seq_len + (not engine.llm_args.disable_overlap_scheduler)
+            self.searcher = BeamSearcher(slots, max_beam_width, max_len, device)
+            # Under the overlap scheduler the next pass reads all of this pass's tokens from one tensor.
+            tokens = torch.zeros(slots * (1 + max_beam_width), dtype=torch.int32, device=device)
+            self._plain_tokens, beam_tokens = tokens[:slots], tokens[slots:].view(slots, max_beam_width)
+            self.searcher.state.tokens = beam_tokens
+            as_rows = engine.max_beam_width == 1
+            self._device_state = SampleStateTensors(
+                new_tokens=tokens[None, :, None] if as_rows else beam_tokens[None]
+            )
             if self._samples_here:
                 self.searcher.warm_up(torch.float32)  # upstream's models return float32 logits
+
+    def first_token_slot(self, slot: int) -> int:
+        """Where an engine of width 1 finds the newest token of beam 0 of the request in that slot."""
+        return self.plain.max_num_sequences + slot * self.max_beam_width
 
     def use_tokenizer(self, tokenizer: Any) -> None:
         """Takes upstream's wrapper round a Hugging Face tokenizer, or None."""
@@ -89,7 +103,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             room = max(1, self.max_seq_len - request.py_prompt_len)
             max_new_tokens = min(request.py_max_new_tokens, room)
             request.py_search = Search(options, request.py_prompt_len, max_new_tokens, self.vocabulary)
-            request.py_spare_rows = config.beam_width - options.width  # above 0 if it rides in wider passes
+            self.searches.add(request.py_search)
 
     def validate_request(self, request: LlmRequest) -> None:
         """Called only by versions whose samplers have this method."""
@@ -112,7 +126,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         num_context_logits_prefix_sum: list[int],
         resource_manager: Any = None,
     ) -> Any:
-        if self.searcher and _holds_beams(scheduled_requests):
+        if self.searches and _holds_beams(scheduled_requests):
             state = self._sample_mixed(
                 scheduled_requests, model_outputs, num_context_logits_prefix_sum, resource_manager
             )
@@ -137,8 +151,8 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             # Under pipeline parallelism an unfinished context chunk has been dropped from the batch.
             if (request := requests.get(request_id)) is not None and request.state != _COMPLETE:
                 self._end_with_error(request, message)
-        for request_ids, step in results.beams:
-            self._update_beams([requests[request_id] for request_id in request_ids], step)
+        if results.beams is not None:
+            self._update_beams([requests[request_id] for request_id in results.beam_ids], results.beams)
         if results.plain is not None:
             plain_state = adapters.part_of_state(state, is_plain, results.plain)
             self.plain.update_requests(plain_state, resource_manager)
@@ -153,18 +167,17 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         assert self.searcher is not None
         logits, results = outputs["logits"], self._results()
         plain_rows: list[int] = []
-        by_width: dict[int, tuple[list[int], list[Entry]]] = {}
+        entries: list[Entry] = []
         for request, row, gets_token in _rows(batch, context_ends):
             search = getattr(request, "py_search", None)
             if search is None:
                 plain_rows.append(row)
             elif gets_token:
-                request_ids, entries = by_width.setdefault(search.options.width, ([], []))
-                request_ids.append(request.py_request_id)
+                results.beam_ids.append(request.py_request_id)
                 entries.append(Entry(search, request.py_seq_slot, row))
         with torch.inference_mode():
-            for request_ids, entries in by_width.values():
-                results.beams.append((request_ids, self.searcher.step(logits, entries)))
+            if entries:
+                results.beams = self.searcher.step(logits, entries)
             if plain_rows:
                 state = self._sample_plain_part(_plain_part(batch), outputs, plain_rows, resource_manager)
                 host, event = state.host, state.sampler_event
@@ -178,14 +191,13 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         self, part: ScheduledRequests, outputs: dict[str, Any], rows: list[int], resource_manager: Any
     ) -> Any:
         logits = outputs["logits"]
-        slots = [request.py_seq_slot for request in part.all_requests()]
-        row_indices, slot_indices = to_device([rows, slots], torch.int64, logits.device)
+        in_one_piece = rows[-1] - rows[0] == len(rows) - 1
+        index = slice(rows[0], rows[-1] + 1) if in_one_piece else to_device(rows, torch.int64, logits.device)
         one_row_each = list(range(len(part.context_requests) + 1))
         state = self.plain.sample_async(
-            part, {**outputs, "logits": logits[row_indices]}, one_row_each, resource_manager
+            part, {**outputs, "logits": logits[index]}, one_row_each, resource_manager
         )
-        # Under the overlap scheduler the next pass reads all of this pass's tokens from one tensor.
-        self._device_state.new_tokens[0, slot_indices, 0] = state.device.new_tokens[0, slot_indices, 0]
+        self._plain_tokens.copy_(state.device.new_tokens[0, :, 0])
         return state
 
     def _update_beams(self, requests: list[LlmRequest], step: StepNews) -> None:
@@ -197,7 +209,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         for request, search, tokens in zip(requests, searches, step.tokens(), strict=True):
             if search is None:
                 continue
-            request.add_new_tokens(tokens + [0] * request.py_spare_rows)
+            request.add_new_tokens(tokens)
             request.py_decoding_iter += 1
             if search.failure:
                 self._end_with_error(request, f"Request {request.py_request_id} failed: {search.failure}")
@@ -209,8 +221,9 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         live = {index: search for index, search in enumerate(searches) if search is not None}
         if live:
             entries = [Entry(search, requests[index].py_seq_slot, 0) for index, search in live.items()]
+            sources = step.sources()
             with torch.inference_mode():
-                self.searcher.follow(entries, step.settle().blocks[list(live), news.SOURCE])
+                self.searcher.follow(entries, [sources[index] for index in live])
 
     def _end_with_error(self, request: LlmRequest, message: str) -> None:
         request.state = _COMPLETE
@@ -221,10 +234,9 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
             self._next_results = StepResults()
         return self._next_results
 
-    @staticmethod
-    def beam_width(scheduled_requests: Sequence[LlmRequest]) -> int:
-        """The width of the pass's generation requests, which come last."""
-        return scheduled_requests[-1].sampling_config.beam_width if scheduled_requests else 0
+    def beam_width(self, scheduled_requests: Sequence[LlmRequest]) -> int:
+        """The greatest width in the pass."""
+        return max(map(rows_of, scheduled_requests), default=1) if self.searches else 1
 
     def get_cache_indirection(self) -> torch.Tensor | None:
         return self.searcher.state.table if self.searcher else None
@@ -233,7 +245,7 @@ class MixedWidthSampler(Sampler, AsyncWorkerMixin):
         return True
 
     def setup_sampler_step(self, scheduled_requests: ScheduledRequests) -> None:
-        mixed = self.searcher and _holds_beams(scheduled_requests)
+        mixed = self.searches and _holds_beams(scheduled_requests)
         self.plain.setup_sampler_step(_plain_part(scheduled_requests) if mixed else scheduled_requests)
 
     def async_worker_enabled(self) -> bool:
@@ -253,8 +265,7 @@ def sampler_of(executor: Any) -> MixedWidthSampler | None:
 
 
 def _holds_beams(batch: ScheduledRequests) -> bool:
-    # The generation requests all have one width.
-    return any(map(has_beams, batch.generation_requests[:1] + batch.context_requests))
+    return any(map(has_beams, batch.all_requests()))
 
 
 def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRequest, int, bool]]:
@@ -264,11 +275,11 @@ def _rows(batch: ScheduledRequests, context_ends: list[int]) -> list[tuple[LlmRe
         for request, end in zip(batch.context_requests, context_ends[1:], strict=True)
     ]
     # Under the overlap scheduler a batch can hold requests that have just finished. They still have rows.
-    first, width = context_ends[-1], pass_width(batch)
-    return rows + [
-        (request, first + index * width, request.state != _COMPLETE)
-        for index, request in enumerate(batch.generation_requests)
-    ]
+    row = context_ends[-1]
+    for request in batch.generation_requests:
+        rows.append((request, row, request.state != _COMPLETE))
+        row += rows_of(request)
+    return rows
 
 
 def _plain_part(batch: ScheduledRequests) -> ScheduledRequests:

@@ -1,4 +1,4 @@
-"""Stores a prompt's first logits and extra outputs at its own width, not at the width of the pass."""
+"""Stores each request's logits and extra outputs at its own width. Upstream takes one width for a pass."""
 
 from __future__ import annotations
 
@@ -7,31 +7,39 @@ from typing import Any
 
 import torch
 
-#: Context requests, generation requests, logits, width, and where each context request's rows end.
-LogitsCall = tuple[list[Any], list[Any], torch.Tensor, int, list[int]]
+from .requests import rows_of
 
 
-def logits_by_width(
-    contexts: list[Any], generations: list[Any], logits: torch.Tensor, width: int, context_ends: list[int]
-) -> Iterator[LogitsCall]:
-    """Splits a call of `HandleLogits` into calls that each have one width."""
-    if not any(request.py_return_generation_logits and _width(request) != width for request in contexts):
-        yield contexts, generations, logits, width, context_ends
-        return
+def logits_by_request(
+    contexts: list[Any], generations: list[Any], logits: torch.Tensor, context_ends: list[int]
+) -> Iterator[tuple[list[Any], list[Any], torch.Tensor, int, list[int]]]:
+    """The first arguments of `HandleLogits`, for each request that asks for logits."""
     for request, begin, end in zip(contexts, context_ends, context_ends[1:], strict=False):
-        yield [request], [], logits[begin:end], _width(request), [0, end - begin]
-    yield [], generations, logits[context_ends[-1] :], width, [0]
+        if request.py_return_context_logits or request.py_return_generation_logits:
+            yield [request], [], logits[begin:end], rows_of(request), [0, end - begin]
+    end = context_ends[-1]
+    for request in generations:
+        begin, end = end, end + rows_of(request)
+        if request.py_return_generation_logits:
+            yield [], [request], logits[begin:end], end - begin, [0]
 
 
-def retile_additional_outputs(contexts: list[Any], width: int) -> None:
-    """Call after `HandleAdditionalOutputs`, which repeats a prompt's last row `width` times."""
-    for request in contexts:
-        if request.py_additional_outputs and request.is_last_context_chunk and _width(request) != width:
-            if torch.cuda.is_available():
-                torch.cuda.current_stream().synchronize()  # the rows are still on their way to the host
-            for steps in request.py_result._additional_generation_outputs.values():
-                steps[-1] = steps[-1][:, :1].repeat(1, _width(request), 1)
-
-
-def _width(request: Any) -> int:
-    return request.sampling_config.beam_width
+def outputs_by_request(
+    contexts: list[Any], generations: list[Any], outputs: dict[str, torch.Tensor], context_tokens: int
+) -> Iterator[tuple[list[Any], list[Any], dict[str, torch.Tensor], int, int]]:
+    """The arguments of `HandleAdditionalOutputs`, for each request that asks for such outputs."""
+    if not any(request.py_additional_outputs for request in contexts + generations):
+        return
+    all_tokens = context_tokens + sum(map(rows_of, generations))
+    token = row = 0  # an output has a row for every token, or only for those that are sampled from
+    for index, request in enumerate(contexts + generations):
+        is_prompt, width = index < len(contexts), rows_of(request)
+        tokens, rows = (request.context_chunk_size, 1) if is_prompt else (width, width)
+        own = {
+            name: output[token : token + tokens] if len(output) == all_tokens else output[row : row + rows]
+            for name in request.py_additional_outputs or ()
+            for output in [outputs[name]]
+        }
+        if own:
+            yield ([request], [], own, width, tokens) if is_prompt else ([], [request], own, width, 0)
+        token, row = token + tokens, row + rows

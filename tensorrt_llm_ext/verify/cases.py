@@ -20,6 +20,8 @@ SMALL_CACHE = 2048
 _LIMITS = {"max_batch_size": BATCH, "max_seq_len": LENGTH, "max_num_tokens": LENGTH}
 WIDE = {**_LIMITS, "max_beam_width": WIDTH}
 NARROW = {**_LIMITS, "max_beam_width": 1}
+#: Not all beams fit in one pass, and prompts go in chunks.
+TIGHT = {**WIDE, "max_batch_size": 6, "max_num_tokens": 32, "enable_chunked_prefill": True}
 POSTPROCESSING = {**WIDE, "num_postprocess_workers": 1, "cuda_graph_config": None}
 
 
@@ -72,17 +74,6 @@ def beam_sampler(trial: Trial) -> str:
 def mixed_widths(trial: Trial) -> str:
     trial.serve([Request(trial.prompt(width), width) for width in (1, 2, 5, WIDTH)])
     return f"widths 1, 2, 5 and {WIDTH} together"
-
-
-@_case()
-def skipped_steps(trial: Trial) -> str:
-    if not trial.call(in_engine.overlaps):
-        raise Skipped("this engine runs without the overlap scheduler")
-    before = trial.count("waits")
-    trial.serve([Request(trial.prompt(width), width, max_tokens=16) for width in (1, 2, 3)])
-    if trial.count("waits") == before:
-        raise Skipped("no request happened to sit out a pass")
-    return "requests sit out passes"
 
 
 @_case()
@@ -187,11 +178,22 @@ def single_step_greedy(trial: Trial) -> str:
     return "greedy steps reach every pipeline rank"
 
 
-@_case({**WIDE, "max_num_tokens": 64, "enable_chunked_prefill": True}, parallel="pp")
+@_case(TIGHT)
+def skipped_steps(trial: Trial) -> str:
+    if not trial.call(in_engine.overlaps):
+        raise Skipped("this engine runs without the overlap scheduler")
+    before = trial.count("waits")
+    trial.serve([Request(trial.prompt(seed, 4), WIDTH, max_tokens=16) for seed in range(5)])
+    if trial.count("waits") == before:
+        raise Skipped("no request happened to sit out a pass")
+    return "requests sit out passes"
+
+
+@_case(TIGHT, parallel="pp")
 def pipeline_reuse(trial: Trial) -> str:
     for _ in range(2):
         trial.serve([Request(trial.prompt(0, 80), 2)])
-    return "a prompt of two chunks, then again from the cache"
+    return "a prompt of several chunks, then again from the cache"
 
 
 @_case(None, needs=(), parallel="tp")

@@ -63,30 +63,11 @@ def answer_with_error(executor: Any, requests: list[Any], message: str) -> None:
     executor._handle_errors(message, requests=requests, **({"charge_budget": False} if budgeted else {}))
 
 
-def graph_key_at(key: Any, width: int) -> Any:
-    """Upstream's key of a CUDA graph, made distinct for each beam width."""
-    if type(key) is tuple:
-        return (*key, width)
-    # A named key can't grow. This field is always true without speculative decoding, which beams exclude.
-    return key and key._replace(is_all_greedy_sample=width)
-
-
-def width_of_graph(key: Any) -> int:
-    return key[-1] if type(key) is tuple else key.is_all_greedy_sample
-
-
 def padding_fields(runner: Any, request: Any) -> dict[str, Any]:
     """The graph runner's attributes that make it pad with `request`, which may be None."""
     if hasattr(runner, "padding_dummy_requests"):  # by draft length
         return {"padding_dummy_requests": {} if request is None else {0: request}}
     return {"padding_dummy_request": request}
-
-
-def has_room_for_padding(runner: Any, cache: Any) -> bool:
-    # Where the runner makes its padding ahead of time, the cache that estimates memory has no block to spare.
-    return not (
-        hasattr(runner, "preallocate_padding_dummies") and getattr(cache, "is_estimating_kv_cache", False)
-    )
 
 
 def context_run_eagerly(engine: Any, batch: Any) -> contextlib.AbstractContextManager[Any]:

@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 
 _EXECUTOR = "_torch.pyexecutor.py_executor"
 _ENGINE = "_torch.pyexecutor.model_engine:PyTorchModelEngine"
-_RUNNER = "_torch.pyexecutor.cuda_graph_runner:CUDAGraphRunner"
 _ENQUEUE = "executor.base_worker:BaseWorker._enqueue_request"
 _SAMPLER = "_torch.pyexecutor.sampler"
 
@@ -42,12 +41,6 @@ EQUIVALENTS: dict[tuple[str, str | None], Seam] = {
     (f"{_EXECUTOR}:BatchState.all_requests", None): Seam(f"{_EXECUTOR}:BatchState.scheduled_requests"),
     (f"{_EXECUTOR}:PyExecutor._validate_request", "check_token_id_range"): Seam(
         f"{_EXECUTOR}:PyExecutor._validate_token_id_range", mentions=("check_token_id_range",)
-    ),
-    (f"{_RUNNER}.maybe_get_cuda_graph", "graphs"): Seam(
-        f"{_RUNNER}.maybe_get_cuda_graph", mentions=("graph_metadata",)
-    ),
-    (f"{_RUNNER}._get_padded_batch", "is_cuda_graph_dummy"): Seam(
-        f"{_RUNNER}._get_or_create_padding_dummy", mentions=("is_cuda_graph_dummy", "padding_dummy_requests")
     ),
 }
 

@@ -21,7 +21,6 @@ OVERLAY_TESTS = (
     "test_parallel_startup.py::test_counters",
     "test_parallel_startup.py::test_ranks_under_mpirun_get_the_overlay",
     "test_parallel_startup.py::test_spawned_ranks",
-    "test_parallel_startup.py::test_the_ray_orchestrator",
     "test_parallel_startup.py::test_the_rpc_orchestrator",
     "test_parallel_startup.py::test_upstreams_launcher",
     "test_serve.py::test_the_server_announces_the_patches",

@@ -59,10 +59,7 @@ def assert_served(engine, requests, model="llama"):
 def _held_by(executor):
     engine, managers = executor.model_engine, executor.resource_manager.resource_managers.values()
     slots = next(manager.slot_manager for manager in managers if hasattr(manager, "slot_manager"))
-    if hasattr(engine, "width_passes"):
-        padding = sum(engine.width_passes.padding_requests)
-    else:
-        padding = engine.cuda_graph_runner.padding_dummy_request is not None
+    padding = engine.cuda_graph_runner.padding_dummy_request is not None
     stats = executor.kv_cache_manager.get_kv_cache_stats()
     return {
         "blocks": stats.used_num_blocks - padding * len(stats.num_free_blocks_per_window_size),

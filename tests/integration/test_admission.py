@@ -146,16 +146,12 @@ def test_without_max_tokens_beams_run_as_far_as_the_cache_allows(host, engines):
     oracle.assert_matches("llama", [long(0, 20, 8, count)], [answer])
 
 
-def padding_widths(llm):
-    engine = executor_of(llm).model_engine
-    if hasattr(engine, "width_passes"):
-        return sorted(engine.width_passes.padding_requests)
-    return [1] if engine.cuda_graph_runner.padding_dummy_request else []
+def pads(llm):
+    return executor_of(llm).model_engine.cuda_graph_runner.padding_dummy_request is not None
 
 
 @pytest.mark.parametrize(
     ("width", "max_seq_len", "cache", "hog"),
-    # A graph of beams is padded only if the cache holds a request of the full length beside the others.
     [(1, 512, 256, long(0, 250, 1, 6)), (2, 96, 192, long(0, 7, 2, 80))],
     ids=["plain", "beams"],
 )
@@ -168,7 +164,7 @@ def test_padding_gives_way_to_a_request_that_needs_the_whole_cache(
     small = [long(seed, 7, 1) for seed in range(3)]
     assert_served(engine, [*small, hog, *small])
     assert_served(engine, small)
-    assert engine.call(padding_widths) == list(range(1, width + 1))
+    assert engine.call(pads)
 
 
 GREEDY_POLICY = {"scheduler_config": {"capacity_scheduler_policy": "MAX_UTILIZATION"}, "max_beam_width": 4}
@@ -198,8 +194,8 @@ def test_plain_requests_are_still_paused_under_max_utilization(trtllm_host, engi
     assert [answer.tokens for answer in answers] == [oracle.expected_tokens("llama", one) for one in requests]
 
 
-@pytest.mark.parametrize("cache", [{}, {"max_attention_window": [WINDOW, 160]}], ids=["layer", "cache"])
-def test_beams_stay_within_a_sliding_window(trtllm_host, engines, sliding_model, cache):  # noqa: F811
+def test_beams_stay_within_the_window_of_a_cache_that_drops_blocks(trtllm_host, engines, sliding_model):  # noqa: F811
+    cache = {"max_attention_window": [WINDOW, 160]}
     engine = engines.get(trtllm_host, sliding_model, attn_backend="TRTLLM", kv_cache_config=cache)
     assert_refused(engine, long(0, 40, 3, 9), f"sliding attention window of {WINDOW}", sliding_model)
     served = [long(0, 40, 3, 8), long(1, 40, 1, 50)]
@@ -227,24 +223,29 @@ def test_a_recurrent_cache_bars_beams(trtllm_host, engines):
     assert "recurrent, hybrid" in hybrid
 
 
-def generate_as_if_latent(llm, requests):
-    """The stand-in has no MLA kernels, so only admission is shown such a model's config."""
+def generate_as_if(llm, feature, requests):
+    """The stand-in has no kernels for these, so only admission is shown such an engine."""
     import dataclasses
     from unittest import mock
 
     from tensorrt_llm_ext.trtllm.beam_support import what_bars_beams
 
     executor = executor_of(llm)
-    config = executor.model_engine.model.model_config.pretrained_config
-    with mock.patch.multiple(config, create=True, kv_lora_rank=8, qk_rope_head_dim=8):
-        bar = what_bars_beams(executor.model_engine, executor.kv_cache_manager)
+    config, cache = executor.model_engine.model.model_config.pretrained_config, executor.kv_cache_manager
+    with_scales = cache.kv_cache_pool_pointers[..., None].repeat(1, 1, 2)
+    with {
+        "latent attention": mock.patch.multiple(config, create=True, kv_lora_rank=8, qk_rope_head_dim=8),
+        "FP4 KV cache": mock.patch.object(cache, "kv_cache_pool_pointers", with_scales),
+    }[feature]:
+        bar = what_bars_beams(executor.model_engine, cache)
     with mock.patch.object(executor, "capacity", dataclasses.replace(executor.capacity, bars_beams=bar)):
         return generate(llm, requests)
 
 
-def test_beams_are_refused_on_latent_attention(trtllm_host, engines):
-    refused, served = engines.get(trtllm_host).call(generate_as_if_latent, [BEAMS, PLAIN])
-    assert "latent attention" in refused.error
+@pytest.mark.parametrize("feature", ["latent attention", "FP4 KV cache"])
+def test_beams_are_refused_where_they_could_not_inherit(trtllm_host, engines, feature):
+    refused, served = engines.get(trtllm_host).call(generate_as_if, feature, [BEAMS, PLAIN])
+    assert feature in refused.error
     oracle.assert_matches("llama", [PLAIN], [served])
 
 

@@ -1,11 +1,11 @@
 """A pass that would overrun a buffer loses the requests concerned, and nothing else."""
 
-import os
 import re
 from unittest import mock
 
 import pytest
 
+from tensorrt_llm_ext.beams.state import STEP
 from tensorrt_llm_ext.telemetry import counts
 from tests.harness import models, oracle
 from tests.harness.requests import Request, generate
@@ -25,7 +25,7 @@ def assert_only_the_first_fails(answers, words, others=OTHERS):
 
 
 def generate_with_a_bad_entry(llm, position, value):
-    """Spoils the victim's indirection table once it is under way, on rank 0 alone."""
+    """Spoils the victim's state on the device once it is under way, on rank 0 alone."""
     import torch
 
     executor = executor_of(llm)
@@ -35,7 +35,12 @@ def generate_with_a_bad_entry(llm, position, value):
         for request in executor.active_requests:
             if request.py_prompt_len == VICTIM_LEN and request.py_decoding_iter >= 3:
                 with torch.inference_mode():
-                    sampler.get_cache_indirection()[request.py_seq_slot, :, position] = value
+                    if position == "lane":
+                        executor.model_engine.rows.inheritance.lanes[request.py_seq_slot, 0] = value
+                    elif position == "step":
+                        sampler.searcher.state.integers[request.py_seq_slot, STEP] = value
+                    else:
+                        sampler.get_cache_indirection()[request.py_seq_slot, :, position] = value
         return schedule()
 
     before = counts["guard_trips"]
@@ -51,16 +56,24 @@ def generate_with_a_bad_entry(llm, position, value):
 def test_a_bad_table_entry_ends_its_request_alone(trtllm_host, engines, position, value):
     engine = engines.get(trtllm_host)
     answers, trips = engine.call(generate_with_a_bad_entry, position, value)
-    assert_only_the_first_fails(answers, f"indirection table .* holds {value} .* position {position}")
+    assert_only_the_first_fails(answers, f"table of ancestors .* holds {value} .* position {position}")
     assert trips == 1
     assert_idle(engine)
+
+
+@pytest.mark.parametrize(
+    ("what", "words"), [("lane", "must each have a block of their own"), ("step", "has reached position 12")]
+)
+def test_a_bad_target_for_the_copy_ends_its_request_alone(trtllm_host, engines, what, words):
+    answers, _ = engines.get(trtllm_host).call(generate_with_a_bad_entry, what, 1)
+    assert_only_the_first_fails(answers, words)
 
 
 @pytest.mark.covers("launch_guards")
 def test_a_bad_entry_on_one_rank_ends_the_request_on_all(trtllm_host, engines, ranks):
     engine = engines.get(trtllm_host, **ranks)
     answers, _ = engine.call(generate_with_a_bad_entry, VICTIM_LEN + 1, 4)
-    assert_only_the_first_fails(answers, "on rank 0, the indirection table")
+    assert_only_the_first_fails(answers, "on rank 0, the table of ancestors")
     assert_served(engine, OTHERS)
 
 
@@ -86,49 +99,20 @@ def test_every_rank_finds_such_a_length_by_itself(trtllm_host, engines, ranks):
     assert_served(engine, OTHERS)
 
 
-#: 56 rows of four heads: more than the semaphores of eight requests, or of a GPU's multiprocessors.
-MANY_ROWS = [Request(models.prompt(seed), 7, max_tokens=12, ignore_eos=True) for seed in range(8)]
-#: The kernel uses its semaphores when it splits a row, which by itself it does only for very long ones.
-SPLIT_ROWS = {"TRTLLM_ENABLE_MMHA_MULTI_BLOCK_DEBUG": "1", "TRTLLM_MMHA_BLOCKS_PER_SEQUENCE": "2"}
-
-
-def generate_with_split_rows(llm):
-    with mock.patch.dict(os.environ, SPLIT_ROWS):
-        return generate(llm, MANY_ROWS)
-
-
-def test_attention_is_sized_for_every_beam(trtllm_host, engines):
-    oracle.assert_matches("llama", MANY_ROWS, engines.get(trtllm_host).call(generate_with_split_rows))
-
-
 def test_without_the_patch_an_overrun_ends_every_request(trtllm_host, engines):
-    if trtllm_host != "source":
-        pytest.skip("the real kernel overruns without a word")
-    off = {"disable": ("admission", "launch_guards")}
-    sliding, eager = engines.get(trtllm_host, **off, **SLIDING), engines.get(trtllm_host, **off, **EAGER)
+    engine = engines.get(trtllm_host, disable=("admission", "launch_guards"), **SLIDING)
     try:
-        answers = eager.call(generate_with_split_rows)
-        (error,) = sliding.call(loop_error, [OUTGROWS])
+        (error,) = engine.call(loop_error, [OUTGROWS])
     finally:
-        eager.discard()
-    assert all("semaphores" in answer.error for answer in answers)
+        engine.discard()
     assert "beamWidth" in error
 
 
 def _fault(name, executor):
-    import torch
-
-    guard, engine = executor.launch_guard, executor.model_engine
-    tables, padding = engine.width_passes.tables, engine.width_passes.padding_requests
+    guard = executor.launch_guard
     return {
-        "sliced": lambda: mock.patch.dict(tables, {8: tables[8].transpose(0, 1)}),
-        "int64": lambda: mock.patch.dict(tables, {8: tables[8].long()}),
-        "short": lambda: mock.patch.dict(tables, {8: tables[8][:, :, :-1]}),
-        "moved": lambda: mock.patch.dict(tables, {8: tables[8].clone()}),
-        "padding": lambda: mock.patch.dict(padding, {8: padding[1]}),
-        "workspace": lambda: mock.patch.object(engine.attn_metadata, "cuda_graph_workspace", torch.empty(9)),
-        "beams": lambda: mock.patch.object(guard, "most_beams", (4, "score store")),
-        "tokens": lambda: mock.patch.object(guard, "most_tokens", (30, "buffer of input tokens")),
+        "beams": lambda: mock.patch.object(guard, "most_beams", (4, "search state")),
+        "tokens": lambda: mock.patch.object(guard, "most_tokens", (7, "buffer of input tokens")),
         "rows": lambda: mock.patch.object(guard, "most_rows", (7, "table of block offsets")),
     }[name]()
 
@@ -141,15 +125,9 @@ def generate_with_a_bad_buffer(llm, name, requests):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("sliced", r"indirection table must be packed int32 \[requests, 8, 161\]"),
-        ("int64", "indirection table .* is torch.int64"),
-        ("short", r"indirection table .* \[8, 8, 160\]"),
-        ("moved", "indirection table .* address"),
-        ("padding", "padding request has 1 beams"),
-        ("workspace", "attention workspace has moved"),
-        ("beams", "8 beams in the score store, which has room for 4"),
-        ("tokens", "tokens in the buffer of input tokens, which has room for 30"),
-        ("rows", "8 rows in the table of block offsets, which has room for 7"),
+        ("beams", "8 beams in the search state, which has room for 4"),
+        ("tokens", "tokens in the buffer of input tokens, which has room for 7"),
+        ("rows", r"\d+ rows in the table of block offsets, which has room for 7"),
     ],
 )
 def test_a_bad_buffer_ends_the_requests_that_would_use_it(trtllm_host, engines, name, words):
@@ -162,14 +140,28 @@ def test_a_bad_buffer_ends_the_requests_that_would_use_it(trtllm_host, engines, 
     assert_served(engine, [wide])
 
 
+def generate_with_a_moved_workspace(llm):
+    import torch
+
+    with mock.patch.object(
+        executor_of(llm).model_engine.attn_metadata, "cuda_graph_workspace", torch.empty(9)
+    ):
+        return generate(llm, [VICTIM])
+
+
+def test_beams_do_not_run_in_graphs_whose_workspace_has_moved(trtllm_host, engines):
+    answers = engines.get(trtllm_host).call(generate_with_a_moved_workspace)
+    assert_only_the_first_fails(answers, "attention workspace has moved", [])
+
+
 def generate_with_no_slots(llm):
-    with mock.patch.object(executor_of(llm).launch_guard, "most_slots", (0, "sampler's stores")):
+    with mock.patch.object(executor_of(llm).launch_guard, "most_slots", (0, "search state")):
         return generate(llm, [VICTIM])
 
 
 def test_a_request_with_no_slot_in_the_stores_is_stopped(trtllm_host, engines):
     answers = engines.get(trtllm_host).call(generate_with_no_slots)
-    assert_only_the_first_fails(answers, "1 slots in the sampler's stores", [])
+    assert_only_the_first_fails(answers, "1 slots in the search state", [])
 
 
 def test_slots_suffice_when_overlap_turns_them_over_at_every_pass(trtllm_host, engines):

@@ -1,5 +1,7 @@
 """One engine serves every width at once, and each request gets what `transformers` gives it alone."""
 
+from unittest import mock
+
 import pytest
 
 from tests.harness import Request, answer_of, models, oracle, sampling_params
@@ -15,7 +17,6 @@ MODES = {
 
 
 def every_width(max_tokens):
-    # A misread table shows only when two requests share a width between 2 and the maximum less 1.
     widths = [*range(1, 9), 3, 3, 8, 1, 8, 1]
     return [
         Request(
@@ -100,24 +101,55 @@ def test_upstreams_later_checks_still_run(host, engines):
     assert "range" in answer.error
 
 
-def record_passes(llm, wide, plain):
-    """Submits `plain` once `wide` is generating. Returns each pass's width, and both answers."""
-    engine, widths, futures = llm._executor.engine.model_engine, [], []
+def record_passes(llm, first, late=()):
+    """Submits `first` as one batch, and `late` during the fifth pass. Returns the answers, and for each pass:
+    its prompts, the widths that generated, attention's width, and whether it ran in a graph."""
+    executor, passes, futures = llm._executor.engine, [], []
+    engine, forward, prepare = (
+        executor.model_engine,
+        executor._forward_step,
+        executor.model_engine._prepare_inputs,
+    )
 
-    def forward(batch, *args, **kwargs):
-        widths.append(
-            batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else 1
-        )
-        if len(widths) == 5:
-            futures.append(llm.generate_async(plain.prompt, sampling_params(llm, **plain.fields)))
-        return type(engine).forward(engine, batch, *args, **kwargs)
+    def submit(requests):
+        futures.extend(llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests)
 
-    engine.forward = forward
-    try:
-        first = answer_of(llm.generate_async(wide.prompt, sampling_params(llm, **wide.fields)))
-        return widths, [first, answer_of(futures[0])]
-    finally:
-        del engine.forward
+    def forward_step(batch, *args):
+        widths = sorted(request.sampling_config.beam_width for request in batch.generation_requests)
+        passes.append([len(batch.context_requests), widths])
+        if len(passes) == 5:
+            submit(late)
+        return forward(batch, *args)
+
+    def prepare_inputs(*args):
+        inputs = prepare(*args)
+        metadata = inputs[0]["attn_metadata"]
+        passes[-1] += [metadata.beam_width, metadata.is_cuda_graph]
+        return inputs
+
+    with (
+        mock.patch.object(executor, "_forward_step", forward_step),
+        mock.patch.object(engine, "_prepare_inputs", prepare_inputs),
+    ):
+        with executor.control_action():
+            submit(first)
+        return [answer_of(future) for future in futures], passes
+
+
+def test_every_width_shares_each_pass_under_graphs(trtllm_host, engines):
+    requests = [Request(models.prompt(width), width, max_tokens=40, ignore_eos=True) for width in range(1, 9)]
+    answers, passes = engines.get(trtllm_host).call(record_passes, requests)
+    oracle.assert_matches("llama", requests, answers)
+    assert passes == [[8, [], 1, False]] + [[0, [1, 2, 3, 4, 5, 6, 7, 8], 1, True]] * 39
+
+
+def test_a_prompt_joins_the_pass_of_the_beams(trtllm_host, engines):
+    first = [Request(models.prompt(width), width, max_tokens=12, ignore_eos=True) for width in (5, 1, 2)]
+    late = [Request(models.prompt(9, 40), 3, max_tokens=4, ignore_eos=True)]
+    answers, passes = engines.get(trtllm_host).call(record_passes, first, late)
+    oracle.assert_matches("llama", first + late, answers)
+    assert len(passes) == 12
+    assert [each[:2] for each in passes[5:7]] == [[1, [1, 2, 5]], [0, [1, 2, 3, 5]]]
 
 
 def test_a_long_wide_request_does_not_hold_up_a_plain_one(trtllm_host, engines):
@@ -125,9 +157,10 @@ def test_a_long_wide_request_does_not_hold_up_a_plain_one(trtllm_host, engines):
     engine = engines.get(trtllm_host, max_num_tokens=8, max_seq_len=256)
     wide = Request(models.prompt(1), 8, max_tokens=240, ignore_eos=True)
     plain = Request(models.prompt(2), max_tokens=4, ignore_eos=True)
-    widths, answers = engine.call(record_passes, wide, plain)
-    assert widths[5:13] == [1, 8, 1, 8, 1, 8, 1, 8]
-    assert set(widths[13:]) == {8}
+    answers, passes = engine.call(record_passes, [wide], [plain])
+    widths = [widths for _, widths, *_ in passes]
+    assert widths[5:14] == [[8], [], [8], [1], [8], [1], [8], [1], [8]]
+    assert widths[14:] == [[8]] * (244 - 14)
     oracle.assert_matches("llama", [wide, plain], answers)
 
 
@@ -155,14 +188,32 @@ def test_upstream_alone_goes_wrong_after_a_skipped_step(trtllm_host, engines):
     assert wrong_answers(disable=["beam_sampler"], max_num_tokens=16) == 0  # skipped_steps alone mends it
 
 
-def graph_shapes(llm):
-    return sorted((key[-1], key[0]) for key in llm._executor.engine.model_engine.cuda_graph_runner.graphs)
+def graph_rows(llm):
+    return sorted(key[0] for key in llm._executor.engine.model_engine.cuda_graph_runner.graphs)
 
 
-@pytest.mark.parametrize(("env", "widths"), [({}, {1, 8}), ({"TLLM_EXT_GRAPH_WIDTHS": "3,1"}, {1, 3})])
-def test_graphs_exist_for_the_chosen_widths_and_none_is_captured_later(trtllm_host, engines, env, widths):
+@pytest.mark.parametrize("env", [{}, {"TLLM_EXT_GRAPH_WIDTHS": "3,1", "TLLM_EXT_RIDE_WIDTHS": "8"}], ids=len)
+def test_graphs_count_rows_and_none_is_captured_later(trtllm_host, engines, env):
     engine, requests = engines.get(trtllm_host, env=env, **MODES["padded_graphs"]), every_width(6)
-    at_start = engine.call(graph_shapes)
+    at_start = engine.call(graph_rows)
     oracle.assert_matches("llama", requests, engine.generate(requests))
-    assert at_start == sorted((width, size) for width in widths for size in (1, 4, 8))
-    assert engine.call(graph_shapes) == at_start
+    assert engine.call(graph_rows) == at_start == [1, 4, 8, 16, 24, 32, 40, 48, 56, 64]
+
+
+def test_the_users_arguments_keep_their_values(trtllm_host, engines):
+    def sizes(llm):
+        executor = llm._executor.engine
+        return {
+            (args.max_beam_width, args.max_batch_size, args.cuda_graph_config.enable_padding)
+            for args in (llm.args, executor.llm_args)
+        }, executor.max_num_active_requests
+
+    assert engines.get(trtllm_host).call(sizes) == ({(8, 8, False)}, 8)
+
+
+def test_without_the_patch_beams_of_the_full_width_run_natively(trtllm_host, engines):
+    requests = [Request(models.prompt(seed), 4, max_tokens=40, ignore_eos=True) for seed in range(2)]
+    engine = engines.get(trtllm_host, disable=["mixed_widths"], max_beam_width=4, max_batch_size=2)
+    answers, passes = engine.call(record_passes, requests)
+    oracle.assert_matches("llama", requests, answers)
+    assert passes[1] == [0, [4, 4], 4, True]

@@ -1,12 +1,14 @@
 """What the overlay doesn't fix behaves as it does without the import."""
 
+import logging
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.harness import Request, models, sampling_params
-from tests.harness.requests import answer_of
+from tests.harness.requests import answer_of, generate
 
 
 def plain_batch():
@@ -82,18 +84,16 @@ def sampler_call(llm, kind):
     changes = {
         "explicit C++ sampler": {"sampler_type": SamplerType.TRTLLMSampler},
         "encoder only": {"mm_encoder_only": True},
+        "speculative": {"speculative_config": object()},
+        "Ray": {"orchestrator_type": "ray"},
         "disaggregated": {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")},
     }
     llm_args = llm.args.model_copy(update=changes.get(kind, {}))
-    mapping = SimpleNamespace(
-        enable_attention_dp=kind == "attention DP", cp_size=1, cp_config={}, is_last_pp_rank=lambda: True
-    )
+    others = {"attention DP": {"enable_attention_dp": True}, "context parallel": {"cp_size": 2}}
+    llm_args._parallel_config = llm_args.parallel_config.model_copy(update=others.get(kind, {}))
+    mapping = real.dist.mapping
     engine = SimpleNamespace(
         model=SimpleNamespace(model_config=SimpleNamespace(is_generation=kind != "reward")),
-        spec_config=object() if kind == "speculative" else None,
-        max_beam_width=1,
-        max_seq_len=16,
-        mapping=mapping,
     )
     calls = []
 
@@ -101,16 +101,83 @@ def sampler_call(llm, kind):
         calls.append((args, kwargs))
         return real.sampler.plain
 
-    chosen = instantiate_sampler(upstream, engine, llm_args, mapping, max_beam_width=1, anything="else")
-    untouched = calls == [((engine, llm_args, mapping), {"max_beam_width": 1, "anything": "else"})]
+    chosen = instantiate_sampler(upstream, engine, llm_args, mapping, max_beam_width=8, anything="else")
+    untouched = calls == [((engine, llm_args, mapping), {"max_beam_width": 8, "anything": "else"})]
     return untouched, type(chosen).__name__
 
 
 @pytest.mark.parametrize(
-    "kind", ["explicit C++ sampler", "speculative", "reward", "encoder only", "disaggregated", "attention DP"]
+    "kind",
+    [
+        "explicit C++ sampler",
+        "speculative",
+        "reward",
+        "encoder only",
+        "disaggregated",
+        "attention DP",
+        "context parallel",
+        "Ray",
+    ],
 )
 def test_other_engines_keep_upstreams_sampler(trtllm_host, engines, kind):
     assert engines.get(trtllm_host).call(sampler_call, kind) == (True, "TorchSampler")
+
+
+def start_and_search(llm, arguments):
+    """What a beam engine with these arguments logs, and how it ends: with its tokens, or with an error."""
+    from tensorrt_llm.llmapi import NGramDecodingConfig
+
+    if arguments == "speculative":
+        arguments = {"speculative_config": NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)}
+    limits = {"max_batch_size": 2, "max_num_tokens": 64, "max_seq_len": 64, "cuda_graph_config": None}
+    limits |= {"max_beam_width": 2, "sampler_type": "TorchSampler", "disable_overlap_scheduler": True}
+    with mock.patch.object(logging.getLogger("tensorrt_llm_ext"), "warning") as warning:
+        try:
+            with type(llm)(models.path("llama"), **limits, **arguments) as other:
+                outcome = generate(other, [Request(models.prompt(0), 2, max_tokens=6)])[0].tokens
+        except Exception as error:
+            outcome = repr(error)
+    return outcome, [call.args[0] for call in warning.call_args_list if "steps aside" in call.args[0]]
+
+
+@pytest.mark.parametrize(
+    ("feature", "arguments"),
+    [("speculative decoding", "speculative"), ("attention data parallelism", {"enable_attention_dp": True})],
+    ids=["speculative", "attention_dp"],
+)
+def test_a_beam_engine_that_we_cannot_serve_starts_as_without_the_import(
+    trtllm_host, engines, feature, arguments
+):
+    theirs, _ = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(start_and_search, arguments)
+    ours, (warning,) = engines.get(trtllm_host).call(start_and_search, arguments)
+    assert ours == theirs
+    assert feature in warning
+
+
+def submitted_as_if_on_ray(llm):
+    """Ray can't run here. These are the warnings at start-up, and what the caller's process would send."""
+    from tensorrt_llm_ext.processors import Ban
+    from tensorrt_llm_ext.prompts import mixed_prompt
+
+    arguments = llm.args.model_copy(update={"orchestrator_type": "ray", "max_beam_width": 1})
+    with (
+        mock.patch.object(logging.getLogger("tensorrt_llm_ext"), "warning") as warning,
+        mock.patch.object(llm._executor_cls, "_create_ray_executor", return_value="started"),
+        mock.patch.object(llm, "args", arguments),
+    ):
+        started = llm._executor_cls.create(None, llm_args=arguments)
+        params = sampling_params(llm, logits_processor=print)
+        untouched = llm._prepare_sampling_params(params) is params and params.logits_processor is print
+        ours = [Request([1], logits_processor=Ban([7])), Request(mixed_prompt([1], torch.ones(1, 64)))]
+        errors = [answer.error for answer in generate(llm, ours)]
+    return started, untouched, errors, [call.args[0] for call in warning.call_args_list]
+
+
+def test_ray_starts_with_one_warning_and_gets_requests_as_they_are(trtllm_host, engines):
+    started, untouched, errors, warnings = engines.get(trtllm_host).call(submitted_as_if_on_ray)
+    assert (started, untouched) == ("started", True)
+    assert all("Ray" in error for error in errors)
+    assert sum("steps aside: with the Ray orchestrator" in warning for warning in warnings) == 1
 
 
 def enqueued_with_lora_and_images(llm):

@@ -28,16 +28,17 @@ def altered(monkeypatch):
         yield use
 
 
-def width_from_the_arguments(folder):
-    """All the same to upstream, and every name stays; but a pass no longer runs at the width that we set."""
+def tokens_from_the_first_slots(folder):
+    """All the same to upstream, and every name stays; but a row's token is no longer read from its slot."""
     copy = sources.Copy(folder)
-    pair = (r"(attn_metadata\.beam_width = self\.)(max_beam_width)", r"\1llm_args.\2")
+    slots = "self.get_max_num_sequences()"
+    pair = (r"(previous_batch_indices\.append\(request\.py_batch_idx)\)", rf"\1 % {slots})")
     copy.replace(sources.EXECUTOR + "model_engine.py", pair)
     return copy
 
 
 def test_a_seam_with_a_new_meaning_leaves_upstream_as_it_was(altered, capsys):
-    pool = altered(width_from_the_arguments)
+    pool = altered(tokens_from_the_first_slots)
     arguments = {"max_beam_width": 4, "sampler_type": "TorchSampler", "cuda_graph_config": None}
     full, narrow = pool.get("source", env={"TLLM_EXT_UNTESTED": "0"}, **arguments).generate(MIXED[:3:2])
     assert sorted(full.tokens) == sorted(oracle.expected_tokens("llama", MIXED[0]))
@@ -48,7 +49,7 @@ def test_a_seam_with_a_new_meaning_leaves_upstream_as_it_was(altered, capsys):
 
     # What the gate kept away.
     (narrow,) = pool.get("source", env=UNTESTED, **arguments).generate(MIXED[2:3])
-    assert "3 generation rows" in narrow.error
+    assert narrow.tokens != oracle.expected_tokens("llama", MIXED[2])
 
 
 def note_the_shape(request_id, logits, *_):
@@ -67,8 +68,10 @@ def test_the_interfaces_of_august_2026(altered):
     oracle.assert_matches("llama", MIXED, answers)
     assert f"shape [3, 1, {models.VOCAB_SIZE}]" in failed.error
     assert engine.call(charges) == 0
-    sizes = engine.call(lambda llm: llm._executor.engine.model_engine.width_passes.graph_sizes)
-    assert sizes == {1: [1, 4, 8], 4: [1, 4, 8]}
+    graphs = engine.call(
+        lambda llm: sorted(key[0] for key in llm._executor.engine.model_engine.cuda_graph_runner.graphs)
+    )
+    assert graphs == [1, 4, 8, 16, 24, 32]
 
     tokens = models.prompt(1, 70)
     rows = models.model("llama").get_input_embeddings().weight.detach()[tokens]

@@ -14,7 +14,7 @@ from . import embedding_prompts
 from . import processor_samples as samples
 from .parallel.watch import assert_ranks_agree, free_blocks, watched
 
-#: Prompts go in chunks, and not all requests of a width fit in one pass.
+#: Prompts go in chunks, and not all beams fit in one pass.
 TIGHT = {"max_num_tokens": 16, "enable_chunked_prefill": True, "kv_cache_config": {"tokens_per_block": 8}}
 
 
@@ -37,7 +37,8 @@ def test_mixed_widths(trtllm_host, engines, ranks):
     requests = mixed_requests(12)
     answers, steps = generate_in_step(engines.get(trtllm_host, **ranks), requests)
     oracle.assert_matches("llama", requests, answers)
-    assert {step.width for step in steps} >= {1, 2, 3, 5, 8}
+    assert {width for step in steps for width in step.widths} == {1, 2, 3, 5, 8}
+    assert max(len(set(step.widths)) for step in steps) > 2
 
 
 @pytest.mark.covers("beam_sampler")

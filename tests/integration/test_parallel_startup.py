@@ -40,7 +40,7 @@ def check_answers_and_counters(engine):
     assert "max_beam_width 8" in answers[-1].error
     # The first token comes from the prompt's pass.
     assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
-    assert counts["waits"] > 0
+    assert counts["waits"] == 0
 
 
 def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
@@ -80,15 +80,6 @@ def test_a_refusal_is_answered_over_rpc(trtllm_host, engines, ranks):
     refused, served = engine.generate([Request([1, 2], 9), MIXED[0]])
     assert "max_beam_width 8" in refused.error
     oracle.assert_matches("llama", MIXED[:1], [served])
-
-
-def test_the_ray_orchestrator_is_refused_by_name(trtllm_host, engines):
-    def start(llm):
-        arguments = llm.args.model_copy(update={"orchestrator_type": "ray"})
-        llm._executor_cls.create(None, llm_args=arguments)
-
-    with pytest.raises(EngineError, match=r'orchestrator_type="ray".*TLLM_EXT_DISABLE=worker_startup'):
-        engines.get(trtllm_host).call(start)
 
 
 USER_SCRIPT = """
@@ -179,40 +170,6 @@ def test_disabling_reaches_every_rank_with_the_dependent_patches(trtllm_host, en
         assert (found["beam_sampler"], found["mixed_widths"]) == ("disabled", "disabled")
         assert found["skipped_steps"] == "applied"
     oracle.assert_matches("llama", MIXED[1:2], engine.generate(MIXED[1:2]))
-
-
-@tp2
-def test_attention_data_parallelism_is_refused_by_name(trtllm_host, engines, ranks):
-    with pytest.raises(EngineError, match="can't be served with attention data parallelism"):
-        engines.get(trtllm_host, enable_attention_dp=True, **ranks).generate(MIXED)
-
-
-@pytest.mark.parametrize("feature", ["speculative decoding", "disaggregated serving"])
-def test_other_features_are_refused_by_name(trtllm_host, engines, feature):
-    def start(llm):
-        from tensorrt_llm.llmapi import CacheTransceiverConfig, NGramDecodingConfig
-
-        arguments = {"cache_transceiver_config": CacheTransceiverConfig(backend="DEFAULT")}
-        if feature == "speculative decoding":
-            arguments = {
-                "speculative_config": NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)
-            }
-        type(llm)(llm.args.model, disable_overlap_scheduler=True, **DEFAULTS, **arguments)
-
-    with pytest.raises(EngineError, match=f"can't be served with {feature}.*max_beam_width=1"):
-        engines.get(trtllm_host).call(start)
-
-
-def test_context_parallelism_is_refused_by_name(trtllm_host, engines):
-    def choose_sampler(llm):
-        from tensorrt_llm import Mapping
-
-        from tensorrt_llm_ext.trtllm.sampler_choice import takes_over
-
-        takes_over(llm._executor.engine.model_engine, llm.args, Mapping(world_size=2, cp_size=2))
-
-    with pytest.raises(EngineError, match="can't be served with context parallelism"):
-        engines.get(trtllm_host).call(choose_sampler)
 
 
 @pp2

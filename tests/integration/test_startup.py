@@ -2,11 +2,12 @@
 
 import pytest
 
-from tests.harness import models
+from tests.harness import models, oracle
 from tests.harness.processes import EngineError
 from tests.harness.requests import Request
 
 from .engine_state import assert_served, executor_of
+from .test_mixed_widths import record_passes
 
 PADDED = {"batch_sizes": [1, 4, 8], "enable_padding": True}
 FEW_TOKENS = {"max_beam_width": 4, "max_batch_size": 8, "max_num_tokens": 16, "cuda_graph_config": PADDED}
@@ -19,14 +20,14 @@ def crowd(widths):
     return [Request(models.prompt(seed), width, max_tokens=6) for seed, width in enumerate(widths)]
 
 
-def graph_shapes(llm):
-    return executor_of(llm).model_engine.width_passes.graph_sizes
+def graph_rows(llm):
+    return sorted(key[0] for key in executor_of(llm).model_engine.cuda_graph_runner.graphs)
 
 
 def test_more_beams_than_max_num_tokens_start_and_serve(trtllm_host, engines):
     engine = engines.get(trtllm_host, **FEW_TOKENS)
     assert_served(engine, crowd([4] * 6 + [1, 2]))
-    assert engine.call(graph_shapes) == {1: [1, 4, 8], 4: [1, 4]}
+    assert engine.call(graph_rows) == [1, 4, 8, 16]
 
 
 def test_a_small_cache_starts_and_serves(host, engines):
@@ -34,14 +35,17 @@ def test_a_small_cache_starts_and_serves(host, engines):
 
 
 def test_a_small_cache_gets_every_graph_that_it_can_hold(trtllm_host, engines):
-    assert engines.get(trtllm_host, **SMALL_CACHE).call(graph_shapes)[4] == [1, 2, 3, 4]
+    assert engines.get(trtllm_host, **SMALL_CACHE).call(graph_rows) == [*range(1, 9), 12, 16]
 
 
 def test_no_batch_is_padded_up_to_a_graph_that_was_captured_for_shorter_requests(trtllm_host, engines):
     engine = engines.get(trtllm_host, **SMALL_CACHE, cuda_graph_config=PADDED)
-    # Four requests of width 4 leave 32 positions for the longest, while two leave all 128.
-    assert engine.call(graph_shapes)[4] == [1]
-    assert_served(engine, [Request(models.prompt(9, 100), 4, max_tokens=6), *crowd([4])])
+    # The graph of 16 rows leaves 32 positions for the longest request, and that of 8 leaves all 128.
+    for prompt_len, widths, in_graphs in ((20, [3, 3, 3], True), (60, [3, 3, 3], False), (100, [3, 3], True)):
+        requests = [Request(models.prompt(9, prompt_len), widths[0], max_tokens=3), *crowd(widths[1:])]
+        answers, passes = engine.call(record_passes, requests)
+        oracle.assert_matches("llama", requests, answers)
+        assert passes[1] == [0, widths, 1, in_graphs]
 
 
 @pytest.mark.covers("startup")
@@ -83,12 +87,8 @@ def what_the_estimate_held(llm, model, arguments):
     from tensorrt_llm._torch.pyexecutor._util import KvCacheCreator
 
     def holdings(executor):
-        passes = executor.model_engine.width_passes
-        return (
-            len(executor.model_engine.cuda_graph_runner.graphs),
-            dict(passes.graph_sizes),
-            [*passes.padding_requests],
-        )
+        runner = executor.model_engine.cuda_graph_runner
+        return sorted(key[0] for key in runner.graphs), runner.padding_dummy_request is not None
 
     seen, measure = [], KvCacheCreator.configure_kv_cache_capacity
 
@@ -107,4 +107,4 @@ def test_graphs_and_padding_are_there_when_memory_is_measured(trtllm_host, engin
     arguments = {"max_beam_width": 8, "max_batch_size": 8, "max_num_tokens": 64, "max_seq_len": 40}
     arguments |= {"cuda_graph_config": PADDED, "kv_cache_config": {"max_tokens": 8192}}
     during, after = engines.get(trtllm_host).call(what_the_estimate_held, models.path("llama"), arguments)
-    assert during == after == (6, {1: [1, 4, 8], 8: [1, 4, 8]}, [1, 8])
+    assert during == after == ([1, 4, *range(8, 65, 8)], True)

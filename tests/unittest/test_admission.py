@@ -38,7 +38,6 @@ def test_blocks_are_counted_by_the_requests_own_width(prompt_len, new_tokens, wi
         (changed(max_num_tokens=16, chunk_unit=32), (17, 1, 1), "17 tokens.*max_num_tokens to 32"),
         (CAPACITY, (5, 1, 9), "width 9.*max_beam_width 8"),
         (changed(max_num_tokens=6), (5, 1, 7), "width 7.*max_num_tokens 6"),
-        (changed(max_num_tokens=6, tokens_were_cut=True), (5, 1, 7), "Raise max_batch_size or max_seq_len"),
         (CAPACITY, (5, 1, 1, 5), "5 sequences.*max_batch_size"),
         (CAPACITY, (5, 60, 8), "768 tokens.*holds 512.*kv_cache_config.max_tokens"),
         (changed(sliding_window=40), (30, 11, 2), "sliding attention window of 40"),

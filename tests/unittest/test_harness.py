@@ -13,7 +13,7 @@ from tests.standin.handover import SERVER
     [([], 0, "No patch was tested"), (["--require-host", "source"], 4, "'source' is required but absent")],
 )
 def test_a_run_without_the_source_says_so(tmp_path, options, code, words):
-    arguments = ["-m", "pytest", "-p", "no:cacheprovider", "tests/unittest/test_rotation.py", *options]
+    arguments = ["-m", "pytest", "-p", "no:cacheprovider", "tests/unittest/test_row_budget.py", *options]
     found, output = run_python("source", arguments, env={"TRTLLM_SOURCE": str(tmp_path)})
     assert (found, words in output) == (code, True), output
 

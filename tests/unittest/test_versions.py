@@ -138,7 +138,7 @@ def test_a_function_that_keeps_its_shape_but_not_its_meaning_is_untested(
     ("name", "patch"),
     [
         ("_handle_responses", "beam_sampler"),  # wrapped
-        ("cache_indirection_attention", "mixed_widths"),  # declared in a seam
+        ("get_primary_pool_data", "mixed_widths"),  # declared in a seam
         ("AsyncWorkerMixin", "beam_sampler"),  # imported
         ("py_decoding_iter", "beam_sampler"),  # only ever set, so that running would raise nothing
         ("py_additional_outputs", "mixed_widths"),
@@ -246,11 +246,11 @@ def test_status_reads_a_source_tree_and_fails_on_a_missing_seam(copy):
     assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == NAMES
 
     copy.rename("_schedule", "_plan")
-    copy.rename("get_graph_key", "key_of")
+    copy.rename("HandleLogits", "Logits")
     done = status_command("--source", copy.root)
     assert done.returncode == 1
     assert "skipped_steps: _torch.pyexecutor.py_executor:PyExecutor._schedule is missing" in done.stdout
-    assert "mixed_widths: _torch.pyexecutor.cuda_graph_runner:CUDAGraphRunner.get_graph_key is" in done.stdout
+    assert "mixed_widths: _torch.pyexecutor.handle_logits:HandleLogits.__call__ is" in done.stdout
 
 
 def test_status_refuses_a_folder_that_is_not_the_source(tmp_path):

@@ -12,7 +12,6 @@ import torch
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
-from tensorrt_llm_ext.beams import news
 from tensorrt_llm_ext.beams.options import SearchOptions
 from tensorrt_llm_ext.beams.search import Search
 from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
@@ -51,7 +50,7 @@ def search_beams():
                 step = searcher.step(logits, entries)
             step = round_the_ring(step)
             if not SAMPLES:
-                searcher.follow(entries, step.settle().blocks[:, news.SOURCE])
+                searcher.follow(entries, step.sources())
             step.deliver([entry.search for entry in entries])
             sizes.setdefault((len(entries), width), set()).add(len(pickle.dumps(step)))
             steps.append((searcher.state.table.tolist(), [search.done for search in searches]))

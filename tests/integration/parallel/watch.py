@@ -12,9 +12,9 @@ _steps = []
 
 @dataclass
 class Step:
-    #: The width of the pass's generation requests, or None if it had none.
-    width: int | None
-    #: By request id: whether it is finished, each beam's tokens, and its rows of the indirection table.
+    #: The widths of the pass's generation requests.
+    widths: list[int]
+    #: By request id: whether it is finished, each beam's tokens, and its rows of the table of ancestors.
     requests: dict
     #: The ids of requests that were generating and were left out.
     left_out: set
@@ -33,7 +33,7 @@ def watched(llm, function, *args):
 
 def assert_ranks_agree(steps):
     def shared(step):
-        return step.width, step.requests, step.left_out
+        return step.widths, step.requests, step.left_out
 
     for rank, own in enumerate(steps):
         assert len(own) == len(steps[-1]) > 0, f"rank {rank}"
@@ -71,10 +71,10 @@ def _start():
         type(sampler).update_requests(sampler, state, *args)
         if stale:
             return
-        width = batch.generation_requests[0].sampling_config.beam_width if batch.generation_requests else None
+        widths = [request.sampling_config.beam_width for request in batch.generation_requests]
         requests = {request.py_request_id: _describe(request, sampler) for request in batch.all_requests()}
         generating = {other.py_request_id for other in executor.active_requests if other.py_decoding_iter}
-        _steps.append(Step(width, requests, generating - set(requests), len(message)))
+        _steps.append(Step(widths, requests, generating - set(requests), len(message)))
 
     sampler.update_requests = update_requests
 
