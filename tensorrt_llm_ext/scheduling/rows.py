@@ -23,7 +23,8 @@ class RowBudget:
         rows, seats = self._max_rows, self._max_requests
         if self.owes_prompt and prompt_rows:
             rows, seats = rows - prompt_rows, seats - 1
-        chosen, left_out = [], []
+        chosen: list[int] = []
+        left_out = []
         for request in dict.fromkeys([*(each for each in self.waiting if each in widths), *widths]):
             if widths[request] <= rows and len(chosen) < seats:
                 rows -= widths[request]
