@@ -26,7 +26,9 @@ class Vocabulary:
         to_bytes = self._byte_level if _is_byte_level(tokenizer) else self._in_context
         pieces = [b""] * (max(ids.values()) + 1)
         for token, token_id in ids.items():
-            pieces[token_id] = token.encode() if token in added else to_bytes(token)
+            pieces[token_id] = (
+                token if isinstance(token, bytes) else token.encode() if token in added else to_bytes(token)
+            )
         return pieces
 
     def containing(self, text: bytes) -> list[int]:

@@ -6,16 +6,14 @@ CREATE = "_torch.pyexecutor.py_executor_creator:create_py_executor"
 EDITS = [
     InPlace(
         "create_py_executor",
-        "0ba280eb90bf",
+        "aa51db4d79b0",
         [
             Returning(
                 CREATE,
                 "py_executor",
                 """
-                if (serving.sampler.sampler_of(py_executor)
-                        and py_executor.guided_decoder is not None):
-                    py_executor.guided_decoder = serving.processing_guide.DeferredGuide(
-                        py_executor.guided_decoder)
+                if sampler := serving.sampler.sampler_of(py_executor):
+                    serving.processing_guide.take_over(py_executor, sampler.vocabulary)
                 """,
             ),
         ],

@@ -4,13 +4,12 @@ from typing import Any
 from .. import trtllm
 from ..overlay.patch import Patch, Seam
 
-_EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
-
 PATCH = Patch(
     name="guided_decoding",
     fault=(
-        "Guided decoding is refused with beams, is ignored when no backend is configured, and masks the "
-        "wrong row beside a request that returns context logits."
+        "Guided decoding is refused with beams, is ignored when no backend is configured, compiles in "
+        "the engine's loop, knows only one end token, and masks the wrong row beside a request that returns "
+        "context logits."
     ),
     report="TensorRT-LLM issue 7368",
     remove_when="the guided decoder keeps a matcher per beam",
@@ -21,22 +20,29 @@ PATCH = Patch(
             mentions=("json", "regex", "grammar", "json_object", "structural_tag"),
         ),
         Seam("llmapi.llm_args:BaseLlmArgs", mentions=("guided_decoding_backend",)),
-        Seam("_torch.pyexecutor.guided_decoder:GuidedDecoder.execute", ("logits",), ("failed_requests",)),
-        *(
-            Seam(f"{_EXECUTOR}.{loop}", mentions=("guided_decoder", "add_batch", "execute", "_sample_async"))
-            for loop in ("_executor_loop", "_executor_loop_overlap", "_executor_loop_pp")
-        ),
+        Seam("_torch.pyexecutor.py_executor:PyExecutor.__init__", mentions=("guided_decoder", "llm_args")),
     ),
-    modules=("sampler", "processing_guide", "processing_requests"),
+    modules=("sampler", "processing_guide", "processing_requests", "processing_submit"),
 )
 
 
 @PATCH.wraps("_torch.pyexecutor.py_executor_creator:create_py_executor")
 def create_py_executor(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     executor = original(*args, **kwargs)
-    if trtllm.sampler.sampler_of(executor) and executor.guided_decoder is not None:
-        executor.guided_decoder = trtllm.processing_guide.DeferredGuide(executor.guided_decoder)
+    if sampler := trtllm.sampler.sampler_of(executor):
+        trtllm.processing_guide.take_over(executor, sampler.vocabulary)
     return executor
+
+
+@PATCH.wraps("llmapi.llm:BaseLLM._prepare_sampling_params", ("sampling_params",))
+def prepare_sampling_params(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
+    return trtllm.processing_submit.with_compiled_guide(original(llm, *args, **kwargs), llm)
+
+
+@PATCH.wraps("serve.openai_server:OpenAIServer.register_routes", mentions=("add_api_route", "use_harmony"))
+def register_routes(original: Callable[..., Any], server: Any) -> None:
+    trtllm.processing_guide.compile_ahead_of_routes(server)
+    original(server)
 
 
 @PATCH.wraps(

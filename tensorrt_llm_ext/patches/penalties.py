@@ -31,7 +31,7 @@ PATCH = Patch(
             mentions=("bad", "bad_token_ids", "_bad_word_ids"),
         ),
     ),
-    modules=("sampler", "processing_requests", "processing_submit"),
+    modules=("sampler", "processing_requests", "processing_submit", "response_format"),
 )
 
 
@@ -47,3 +47,15 @@ def enqueue_request(
     if trtllm.sampler.sampler_of(worker.engine):
         request = trtllm.processing_requests.with_penalties(request)
     return original(worker, request, *args, **kwargs)
+
+
+@PATCH.wraps("serve.openai_protocol:CompletionRequest.to_sampling_params", mentions=("prompt_ignore_length",))
+def read_completion(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    return trtllm.response_format.counting_only_the_answer(original(request, *args, **kwargs), request)
+
+
+@PATCH.wraps(
+    "serve.openai_protocol:ChatCompletionRequest.to_sampling_params", mentions=("prompt_ignore_length",)
+)
+def read_chat(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
+    return trtllm.response_format.counting_only_the_answer(original(request, *args, **kwargs), request)

@@ -6,13 +6,10 @@ usually parted from it only a few tokens ago: its matcher is rolled back to ther
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Any, NamedTuple
 
-#: Replaying a token costs about as much as copying this many.
-_TOKENS_PER_REPLAY = 32
+from .libraries import Matcher
 
 
 class Path(NamedTuple):
@@ -28,9 +25,10 @@ def inherit_matchers(matchers: list[Any], paths: list[Any], sources: Sequence[in
     first_heirs = {source: index for index, source in reversed(list(enumerate(sources)))}
     #: The beams that still share a matcher, and how far back each has been followed.
     waiting = {i: paths[source] for i, source in enumerate(sources) if first_heirs[source] != i and heirs[i]}
-    if waiting and _can_roll_back():
+    if waiting:
+        farthest = int(length / heirs[next(iter(waiting))].tokens_per_replay)
         spares = [(m, paths[beam]) for beam, m in enumerate(matchers) if m and beam not in first_heirs]
-        for distance in range(1, length // _TOKENS_PER_REPLAY + 1):
+        for distance in range(1, farthest + 1):
             if not (waiting and spares):
                 break
             parted_at: dict[int, list[Any]] = {}
@@ -44,21 +42,13 @@ def inherit_matchers(matchers: list[Any], paths: list[Any], sources: Sequence[in
                     del waiting[index]
             spares = [spare for group in parted_at.values() for spare in group]
     for index in waiting:
-        heirs[index] = heirs[index].deep_copy()
+        heirs[index] = heirs[index].copy()
     return heirs
 
 
-def _replay(matcher: Any, path: Path, distance: int) -> bool:
-    """False for a grammar that can't be rolled back, such as one with `stop=` or `max_tokens=`."""
+def _replay(matcher: Matcher, path: Path, distance: int) -> bool:
     tokens = []
     for _ in range(distance):
         token, path = path
         tokens.append(token)
-    matcher.rollback(distance)
-    return not matcher.is_error() and matcher.try_consume_tokens(tokens[::-1]) == distance
-
-
-@functools.cache
-def _can_roll_back() -> bool:
-    """Checked against copying only for the releases that TensorRT-LLM pins. Later ones copy."""
-    return metadata.version("llguidance").startswith("0.")
+    return matcher.roll_back(distance) and all(map(matcher.accept, reversed(tokens)))

@@ -2,47 +2,89 @@
 
 from __future__ import annotations
 
+import copy
 import json
+import re
 from typing import Any, Literal
 
-from .grammar_limits import check_grammar, check_pattern, check_schema, too_deep
-from .matching import Matching, Source
+from . import schemas
+from .compiler import Spec, compiler_for
+from .libraries import Program, Reach, reach_of
+from .matching import Matching
 from .rule import Context, Recipe, Rule
 
+MAX_CHARACTERS = 1_000_000
+_LARK_RULE = re.compile(r"^[ \t]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 
-class _TextConstraint(Recipe):
-    _source: Source
+
+class Constraint(Recipe):
+    """It is compiled at submit, and travels to the engine's ranks with the result."""
+
+    def __init__(self, spec: Spec) -> None:
+        if not isinstance(spec.text, str):
+            raise TypeError(f"a pattern or grammar must be a string, got {type(spec.text).__name__}")
+        if len(spec.text) > MAX_CHARACTERS:
+            raise ValueError(
+                f"{self.name} has {len(spec.text):,} characters; the limit is {MAX_CHARACTERS:,}"
+            )
+        self._spec = spec
+        self._program: Program | None = None
+        self._reach: Reach = reach_of(spec.syntax, False)
+
+    def tokenized(self, tokenizer: Any) -> Constraint:
+        if self._program is not None:
+            return self
+        compiled = copy.copy(self)
+        try:
+            compiled._program = compiler_for(tokenizer).program(self._spec)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
+        return compiled
+
+    def loaded(self, tokenizer: Any, shows_special_tokens: bool) -> Constraint:
+        """Ready in this process, so that an engine's loop here finds nothing left to do.
+
+        A special token is text if the answer shows it. To TensorRT-LLM's xgrammar it always is.
+        """
+        ready = copy.copy(self.tokenized(tokenizer))
+        ready._reach = reach_of(self._spec.syntax, shows_special_tokens or self._spec.backend == "xgrammar")
+        compiler_for(tokenizer).start(ready._program, ready._reach)
+        return ready
 
     def bind(self, context: Context) -> Rule:
-        return Matching(self._source, context)
+        compiler = compiler_for(context.tokenizer)
+        start = compiler.start(self.tokenized(context.tokenizer)._program, self._reach)
+        return Matching(start, compiler.lexicon, self._reach, context)
 
 
-class Regex(_TextConstraint):
+class Regex(Constraint):
     """The whole answer matches `pattern`, in the syntax of Rust's `regex` crate."""
 
     def __init__(self, pattern: str) -> None:
-        check_pattern(pattern)
-        self._source = Source("regex", pattern)
+        super().__init__(Spec("regex", pattern))
 
 
-class JsonSchema(_TextConstraint):
+class JsonSchema(Constraint):
     """The answer is JSON that fits `schema`: a dict, its JSON text, or a Pydantic model.
 
-    With `compact=True` the model has no choice of white space: the layout is that of `json.dumps`.
+    With `compact=True` the model has no choice of white space: the layout is that of `json.dumps`. A keyword
+    that can't be enforced is logged, or with `strict=True` refused.
     """
 
-    def __init__(self, schema: Any, *, compact: bool = False) -> None:
+    def __init__(self, schema: Any, *, compact: bool = False, strict: bool = False) -> None:
         if hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
+        if strict:
+            schema = schemas.parsed(schema) if isinstance(schema, str) else schema
+            schema = {**schema, schemas.STRICT: True} if isinstance(schema, dict) else schema
         try:
             text = schema if isinstance(schema, str) else json.dumps(schema)
         except RecursionError:
-            raise too_deep("JSON schema") from None
-        check_schema(text)
-        self._source = Source("compact json" if compact else "json", text)
+            raise ValueError("the JSON schema is nested deeper than Python's recursion limit") from None
+        super().__init__(Spec("compact json" if compact else "json", text))
 
 
-class Grammar(_TextConstraint):
+class Grammar(Constraint):
     """The answer follows a context-free grammar, in llguidance's Lark or in EBNF (`root ::= ...`).
 
     The syntax is told from the text unless it is given.
@@ -51,36 +93,32 @@ class Grammar(_TextConstraint):
     def __init__(self, grammar: str, *, syntax: Literal["lark", "ebnf"] | None = None) -> None:
         if syntax not in ("lark", "ebnf", None):
             raise ValueError(f"syntax must be 'lark' or 'ebnf', got {syntax!r}")
-        check_grammar(grammar)
-        self._source = Source(syntax or "lark or ebnf", grammar)
+        super().__init__(Spec(syntax or ("lark" if _LARK_RULE.search(str(grammar)) else "ebnf"), grammar))
 
 
-def check_guide(guided: Any) -> None:
-    """Holds `GuidedDecodingParams` to the limits of size and nesting, for another compiler to take."""
-    if guided.structural_tag is None:
-        guide(guided)
-    else:
-        check_schema(guided.structural_tag)
+class StructuralTag(Constraint):
+    def __init__(self, tag: str) -> None:
+        super().__init__(Spec("structural tag", tag, "xgrammar"))
 
 
-def guide(guided: Any, backend: str | None = None) -> Recipe | None:
+def guide(guided: Any, backend: str | None = None) -> Constraint | None:
     """The processor for `GuidedDecodingParams`, on an engine with this `guided_decoding_backend`."""
+    constraint: Constraint
     if guided is None:
         return None
     if guided.json_object:
-        return JsonSchema({"type": "object"})
-    if guided.json is not None:
-        return JsonSchema(guided.json)
-    if guided.regex is not None:
-        return Regex(guided.regex)
-    if guided.grammar is not None:
+        constraint = JsonSchema({"type": "object"})
+        constraint._spec = constraint._spec._replace(syntax="any json")
+    elif guided.json is not None:
+        constraint = JsonSchema(guided.json)
+    elif guided.regex is not None:
+        constraint = Regex(guided.regex)
+    elif guided.grammar is not None:
         syntax: Any = {"xgrammar": "ebnf", "llguidance": "lark"}.get(backend or "")
-        return Grammar(guided.grammar, syntax=syntax)
-    if guided.structural_tag is not None:
-        raise ValueError(
-            "structural_tag is served only at beam width 1, by TensorRT-LLM with "
-            "guided_decoding_backend='xgrammar'. A server with a reasoning parser (--reasoning_parser, or a "
-            "gpt-oss model) turns response_format into a structural_tag: configure that backend for width 1; "
-            "with beams it is not available"
-        )
-    return None
+        constraint = Grammar(guided.grammar, syntax=syntax)
+    elif guided.structural_tag is not None:
+        return StructuralTag(guided.structural_tag)
+    else:
+        return None
+    constraint._spec = constraint._spec._replace(backend=backend)
+    return constraint

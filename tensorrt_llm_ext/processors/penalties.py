@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..transfer import upload
 from .edits import Edits
 from .rule import Context, History, Move, Recipe, Rule, Scores
 from .tokens import MAX_SHIFT, Ban, Bias
@@ -25,6 +26,7 @@ FIELDS = (
     "min_tokens",
 )
 _NO_NGRAM_LIMIT = 1 << 30  # upstream's spelling of "unset"
+_WHOLE_PROMPT = 1 << 30
 #: The most that `repetition_penalty` may scale a score by, either way. An overflow would fail a whole batch.
 _MAX_SCALE = 1e6
 
@@ -55,6 +57,11 @@ def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
     if (min_tokens := _integer(params, "min_tokens")) > 0:
         recipes.append(MinTokens(min_tokens))
     return recipes
+
+
+def ignored_prompt_length(given: int | None) -> int:
+    """`prompt_ignore_length` for a server, whose clients expect the penalties to count only the answer."""
+    return _WHOLE_PROMPT if given is None else given
 
 
 def _number(
@@ -201,9 +208,12 @@ class MinTokens(Recipe):
     name = "min_tokens"
     scores = Scores.LOG_PROBS
     count: int
+    #: Whether a row with nothing but ending tokens left keeps them.
+    gives_way: bool = False
 
     def bind(self, context: Context) -> Rule:
-        return _NotEnding(self.count, _real_tokens(context.ending_ids, context))
+        rule = _NotEndingByChoice if self.gives_way else _NotEnding
+        return rule(self.count, _real_tokens(context.ending_ids, context))
 
 
 class _NotEnding(Rule):
@@ -219,3 +229,16 @@ class _NotEnding(Rule):
     def edit(self, edits: Edits, rows: range) -> None:
         if self.most_banned:
             edits.ban(edits.places(rows, self._ending_ids))
+
+
+class _NotEndingByChoice(_NotEnding):
+    def __init__(self, count: int, ending_ids: np.ndarray) -> None:
+        super().__init__(count, ending_ids)
+        self.most_banned = 0  # it never takes a row's last token
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        if self._remaining > 0:
+            view, ending = edits.view(rows), upload(self._ending_ids, edits.logits.device)
+            scores = view.index_select(1, ending)  # [rows, endings]
+            goes_on = view.index_fill_(1, ending, -np.inf).amax(dim=1, keepdim=True) > -np.inf
+            view.index_copy_(1, ending, scores.masked_fill_(goes_on, -np.inf))

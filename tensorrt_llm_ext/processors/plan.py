@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .automata import StateMachine
 from .callables import UpstreamCallable
-from .grammars import guide
-from .penalties import penalties
+from .choice import Choice
+from .grammars import Constraint, guide
+from .penalties import MinTokens, penalties
 from .protocol import Processor, UserProcessor
 from .rule import Recipe, Scores
 
@@ -31,7 +33,18 @@ def make_plan(params: Any, tokenizer: Any) -> Plan | None:
         if isinstance(recipe, UserProcessor):
             pickled(recipe)
     fields = [recipe.tokenized(tokenizer) for recipe in penalties(params)]
-    recipes = in_order(own, fields, guide(params.guided_decoding))
+    return assemble(params, tokenizer, own, fields, guide(params.guided_decoding))
+
+
+def assemble(
+    params: Any, tokenizer: Any, own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | None
+) -> Plan | None:
+    """Call it off the engine's loop: it loads the constraints."""
+    shows_special_tokens = not (params.skip_special_tokens and params.detokenize)
+    recipes = tuple(
+        recipe.loaded(tokenizer, shows_special_tokens) if isinstance(recipe, Constraint) else recipe
+        for recipe in in_order(own, fields, guided)
+    )
     return Plan(recipes, *endings(params)) if recipes else None
 
 
@@ -43,10 +56,15 @@ def in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | N
     """The user's processors get raw logits and the guide has the last word, as upstream has it.
 
     The penalty fields come between them, but ahead of processors from `transformers`, as they do there.
+    `min_tokens` comes after whatever can finish a text, which wins.
     """
     adapted = (index for index, recipe in enumerate(own) if recipe.scores is Scores.LOG_PROBS)
     cut = next(adapted, len(own))
-    return (*own[:cut], *fields, *own[cut:], *([guided] if guided else []))
+    recipes = (*own[:cut], *fields, *own[cut:], *([guided] if guided else []))
+    if not any(isinstance(recipe, (Constraint, Choice, StateMachine)) for recipe in recipes):
+        return recipes
+    last = [MinTokens(recipe.count, gives_way=True) for recipe in fields if isinstance(recipe, MinTokens)]
+    return (*(recipe for recipe in recipes if not isinstance(recipe, MinTokens)), *last)
 
 
 def endings(params: Any) -> tuple[int | None, tuple[int, ...]]:

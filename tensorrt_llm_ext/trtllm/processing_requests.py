@@ -8,10 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ..beams.options import beam_width
 from ..processors import penalties
-from ..processors.grammars import check_guide, guide
-from ..processors.plan import Plan, as_recipe, endings, in_order, listed
+from ..processors.grammars import guide
+from ..processors.plan import as_recipe, assemble, listed
 from ..processors.protocol import Processor
 from ..processors.rule import Recipe
 from . import envelope
@@ -43,15 +42,12 @@ def with_penalties(request: Any) -> Any:
 
 
 def with_guide(request: Any, backend: str | None) -> Any:
-    """Moves a guide into the envelope, unless upstream's own decoder can serve it."""
+    """Moves a guide into the envelope. Upstream's decoder, which compiles in the loop, gets none."""
     params = request.sampling_params
     if params.guided_decoding is None:
         return request
     with refusing():
-        if backend and beam_width(params) == 1:
-            check_guide(params.guided_decoding)
-            return request
-        recipe = guide(params.guided_decoding, backend)
+        recipe = getattr(params.guided_decoding, "compiled", None) or guide(params.guided_decoding, backend)
     return envelope.enclose(request, _Guide(recipe), guided_decoding=None) if recipe else request
 
 
@@ -68,19 +64,18 @@ def with_plan(request: Any, executor: Any) -> Any:
     with refusing():
         if sampler is None:
             return _for_upstream(request, entries)
+        tokenizer = sampler.vocabulary and sampler.vocabulary.tokenizer
         for entry in entries:
             if isinstance(entry, _Penalties):
                 fields = entry.recipes
             elif isinstance(entry, _Guide):
                 guided = entry.recipe
             elif callable(entry) or isinstance(entry, (Processor, Recipe)):
-                own.append(as_recipe(entry).tokenized(sampler.vocabulary and sampler.vocabulary.tokenizer))
+                own.append(as_recipe(entry).tokenized(tokenizer))
             else:
                 others.append(entry)
-        recipes = in_order(own, fields, guided)
-        if not recipes:
-            return request
-        return envelope.enclose(request, Plan(recipes, *endings(params)), logits_processor=others)
+        plan = assemble(params, tokenizer, own, fields, guided)
+        return envelope.enclose(request, plan, logits_processor=others) if plan else request
 
 
 def _for_upstream(request: Any, entries: list[Any]) -> Any:

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import pickle
 from typing import Any
 
+from tensorrt_llm.sampling_params import GuidedDecodingParams
+
 from ..processors.callables import UpstreamCallable
+from ..processors.grammars import Constraint, guide
 from ..processors.plan import as_recipe, listed, pickled
 from ..processors.protocol import Processor
 from ..processors.rule import Context, Recipe, Rule, RuleError
@@ -60,6 +64,32 @@ def with_packed_processors(params: Any, llm: Any) -> Any:
             Parcel(recipe) if recipe.runs_user_code and not isinstance(recipe, Parcel) else recipe
             for recipe in recipes
         ]
+    return params
+
+
+class CompiledGuide(GuidedDecodingParams):
+    """Still a plain guide to an engine that keeps upstream's sampler."""
+
+    compiled: Constraint | None
+
+
+def compile_guide(guided: Any, llm: Any) -> Constraint | None:
+    """Blocks its caller for a new guide's trial. Without a tokenizer here, that is left to the worker."""
+    tokenizer = _tokenizer(llm)
+    if llm.args.backend != "pytorch" or not hasattr(tokenizer, "get_vocab"):
+        return None
+    constraint = guide(guided, llm.args.guided_decoding_backend)
+    return constraint and constraint.tokenized(tokenizer)
+
+
+def with_compiled_guide(params: Any, llm: Any) -> Any:
+    if (guided := params.guided_decoding) is None:
+        return params
+    params = copy.copy(params)
+    with refusing():
+        names = [field.name for field in dataclasses.fields(GuidedDecodingParams)]
+        params.guided_decoding = CompiledGuide(**{name: getattr(guided, name) for name in names})
+        params.guided_decoding.compiled = compile_guide(guided, llm)
     return params
 
 

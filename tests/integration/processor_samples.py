@@ -10,6 +10,7 @@ import torch
 
 from tensorrt_llm_ext.processors import Processor
 from tensorrt_llm_ext.trtllm.swap import Swapped
+from tests.harness import models
 from tests.harness.requests import answer_of, generate, sampling_params
 
 END = 0
@@ -168,3 +169,28 @@ def generate_in_one_pass(llm, requests):
 class Flatten:
     def __call__(self, req_id, logits, token_ids, stream_ptr, client_id):
         logits[:] = torch.arange(logits.shape[-1])
+
+
+class PushTo(Processor):
+    """Adds to the logits of these tokens in turn, or of any that go on with `text`. It forbids nothing."""
+
+    def __init__(self, tokens=(), text="", strength=100):
+        self.tokens, self.text, self.strength = tokens, text, strength
+
+    def start(self, context):
+        pieces = context.tokenizer.batch_decode(range(models.VOCAB_SIZE)) if self.text else []
+        return self.tokens, self.text, pieces
+
+    def fork(self, state):
+        return state
+
+    def advance(self, state, token):
+        tokens, text, pieces = state
+        on_course = token < len(pieces) and text.startswith(pieces[token])
+        return tokens[1:], text[len(pieces[token]) :] if on_course else "", pieces
+
+    def apply(self, state, logits):
+        tokens, text, pieces = state
+        logits[[*tokens[:1], *(i for i, piece in enumerate(pieces) if text.startswith(piece))]] += (
+            self.strength
+        )

@@ -101,10 +101,12 @@ def test_a_bad_guide_ends_its_own_request_alone(engine):  # noqa: F811
     causes = {
         "unclosed group": {"regex": "(a"},
         "does not compile": {"json": {"type": "colour"}},
-        "can't be converted from EBNF": {"grammar": 'root ::= "a" (("'},
-        "the limit is 100 levels": {"json": '{"items":' * 200 + "{}" + "}" * 200},
+        "EBNF lexer error": {"grammar": 'root ::= "a" (("'},
+        "recursion limit": {"json": '{"items":' * 20_000 + "{}" + "}" * 20_000},
+        "crashes": {"grammar": "start: r0\n" + "".join(f'r{i}: "x" r{i + 1}\n' for i in range(20_000))},
+        "#/uniqueItems": {"json": {"type": "array", "uniqueItems": True, "x-strict": True}},
         "the limit is 1,000,000": {"regex": "a" * 1_000_001},
-        "structural_tag": {"structural_tag": "{}"},
+        "Invalid structural tag": {"structural_tag": "{}"},
     }
     broken = [Request([1, 2], width, guided_decoding=guide) for guide in causes.values() for width in (1, 2)]
     answers = engine.generate(broken + at_each_width())
@@ -127,7 +129,7 @@ def test_grammar_means_the_engines_dialect_at_every_width(engines, trtllm_host, 
     assert all(answer.error for answer in guided.generate(at_each_width(guided_decoding={"grammar": other})))
 
 
-def test_at_width_one_upstreams_decoder_gives_what_it_gave(engines, trtllm_host, backend):
+def test_at_width_one_a_guide_gives_what_upstreams_decoder_gives(engines, trtllm_host, backend):
     requests = [
         Request(models.prompt(1), max_tokens=30, guided_decoding={"json": SCHEMA}),
         # The guide has the last word: it comes after a processor that overwrites the whole row.
@@ -143,7 +145,7 @@ def test_at_width_one_upstreams_decoder_gives_what_it_gave(engines, trtllm_host,
     assert re.fullmatch("[a-z]{4}", after[1].outputs[0].text)
 
 
-def test_upstreams_decoder_masks_the_right_row_beside_context_logits(engines, trtllm_host):
+def test_a_guide_masks_the_right_row_beside_context_logits(engines, trtllm_host):
     requests = [
         Request(models.prompt(51), max_tokens=4, return_context_logits=True),
         Request(models.prompt(52), guided_decoding={"regex": "[0-9]{3}"}),

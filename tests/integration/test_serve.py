@@ -1,6 +1,7 @@
 """`python -m tensorrt_llm_ext serve`, and the two patches that upstream's server needs."""
 
 import json
+import threading
 import time
 from unittest import mock
 
@@ -178,6 +179,54 @@ def test_errors_and_schemas_on_several_ranks(trtllm_host, engines, ranks):
 
     *chunks, last = events_in(engine.call(post_with_a_late_failure))
     assert chunks and "that is enough" in last["error"]["message"]
+
+
+def test_penalties_count_only_the_answer_unless_the_client_says_otherwise(trtllm_host, engines):
+    prompt = list(range(1, 400, 3))
+    body = {
+        "prompt": prompt,
+        "max_tokens": 6,
+        "temperature": 0,
+        "presence_penalty": 2,
+        "frequency_penalty": 2,
+    }
+    beams = body | {"use_beam_search": True, "n": 2, "temperature": 1}
+    ways = [{}, {"prompt_ignore_length": len(prompt)}, {"prompt_ignore_length": 0}]
+    for request in (body, beams):
+        answers = engines.get(trtllm_host).call(post, *(request | way for way in ways))
+        unsent, skipped, counted = map(choices_in, answers)
+        assert unsent == skipped != counted
+    assert engines.get(trtllm_host).call(ignored_in_a_chat) > 10**6
+
+
+def ignored_in_a_chat(llm):
+    from tensorrt_llm.serve.openai_protocol import ChatCompletionRequest
+
+    request = ChatCompletionRequest(model="m", messages=serve_client.MESSAGES, frequency_penalty=1)
+    return request.to_sampling_params().prompt_ignore_length
+
+
+def threads_that_wait_for_a_trial(llm):
+    from tensorrt_llm_ext.processors.trial import Trials
+
+    threads, original = [], Trials.first_that_compiles
+
+    def noted(*args):
+        threads.append(threading.current_thread().name)
+        return original(*args)
+
+    with mock.patch.object(Trials, "first_that_compiles", noted):
+        guides = [{"type": "regex", "regex": pattern} for pattern in ("new[0-9]", "(new")]
+        answers = post(llm, *({"prompt": [1], "response_format": guide} for guide in guides))
+    return [status for status, _ in answers], threads
+
+
+def test_a_new_guide_is_compiled_off_the_servers_event_loop(trtllm_host, engines):
+    if trtllm_host == "fork":
+        pytest.skip("the fork has its own copy of the class that is watched")
+    statuses, threads = engines.get(trtllm_host).call(threads_that_wait_for_a_trial)
+    assert statuses == [200, 400]
+    assert [name.partition("_")[0] for name in threads] == ["asyncio"] * 2
 
 
 def what_upstream_does(llm):

@@ -1,0 +1,127 @@
+"""Chooses a library for a constraint, and keeps what has been compiled for a tokenizer."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import threading
+import time
+import weakref
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from ..telemetry import logger
+from ..vocabulary import Vocabulary
+from . import schemas
+from .libraries import Lexicon, Library, Program, Source, Syntax
+from .trial import Trials
+
+_KEPT = 64
+#: Clients retry, but a limit on time may have been met only because the machine was busy.
+_REFUSALS_LAST_S = 60
+_MOST_PATHS = 20
+
+
+class Spec(NamedTuple):
+    syntax: Syntax
+    text: str
+    #: The engine's `guided_decoding_backend`, where the constraint is to mean what it means to that.
+    backend: str | None = None
+
+
+class Compiler:
+    """Any thread may call it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        pieces, end_id = list(Vocabulary(tokenizer).pieces), tokenizer.eos_token_id
+        if end_id is None:  # the libraries need one; the request's own takes its place in the masks
+            pieces, end_id = [*pieces, b"<end>"], len(pieces)
+        added = tokenizer.added_tokens_decoder
+        special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self.lexicon = Lexicon(
+            pieces, frozenset(added), frozenset(special), end_id, backend.to_str() if backend else None
+        )
+        #: A matcher at a program's start, to be copied.
+        self.start = functools.lru_cache(_KEPT)(self.lexicon.load)
+        self._trials = Trials(self.lexicon)
+        self._lock = threading.Lock()
+        #: The most recently used last. A refusal is its reason and its time.
+        self._outcomes: dict[Spec, Future[Program | tuple[str, float]]] = {}
+
+    def program(self, spec: Spec) -> Program:
+        """Waits for the trial, unless it is known. Raises `ValueError` with the reason for a refusal."""
+        with self._lock:
+            future = self._outcomes.pop(spec, None)
+            is_new = future is None or _has_expired(future)
+            future = self._outcomes[spec] = Future() if future is None or is_new else future
+            if len(self._outcomes) > _KEPT:
+                del self._outcomes[next(iter(self._outcomes))]
+        if is_new:
+            try:
+                future.set_result(self._compile(spec))
+            except ValueError as error:
+                future.set_result((str(error), time.monotonic()))
+            except BaseException as error:
+                future.set_result((f"its trial was cut short by {error!r}", -_REFUSALS_LAST_S))
+                raise
+        if isinstance(outcome := future.result(), Program):
+            return outcome
+        raise ValueError(outcome[0])
+
+    def _compile(self, spec: Spec) -> Program:
+        is_schema = spec.syntax in ("json", "compact json")
+        is_strict = is_schema and schemas.is_strict(spec.text)
+        # Only llguidance says what it leaves out.
+        wanted: tuple[Library, ...] = ("llguidance",) if is_strict else _libraries(spec)
+        sources = [
+            Source(library, spec.syntax, schemas.rewritten(spec.text, library) if is_schema else spec.text)
+            for library in wanted
+            if importlib.util.find_spec(library)
+        ]
+        if not sources:
+            raise ValueError(f"it needs {wanted[0]}: pip install {wanted[0]}")
+        try:
+            source, program = self._trials.first_that_compiles(sources)
+        except ValueError as error:
+            raise ValueError(f"it does not compile: {error}") from None
+        if is_schema and (paths := schemas.unenforced(source.text, source.library, program.warnings)):
+            more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+            fault = f"{source.library} can't enforce {', '.join(paths[:_MOST_PATHS])}{more}"
+            if is_strict:
+                raise ValueError(f"{fault}, and the schema is strict")
+            logger.warning('In a JSON schema, %s. With "%s": true it is refused.', fault, schemas.STRICT)
+        if source[:2] == ("llguidance", "ebnf"):
+            logger.warning(
+                "xgrammar is missing or refuses an EBNF grammar, which llguidance now runs. There a rule "
+                "without recursion takes all the text that it can, so some texts may be out of reach."
+            )
+        return program
+
+
+def _has_expired(future: Future[Program | tuple[str, float]]) -> bool:
+    if not future.done() or isinstance(outcome := future.result(), Program):
+        return False
+    return time.monotonic() - outcome[1] > _REFUSALS_LAST_S
+
+
+def _libraries(spec: Spec) -> tuple[Library, ...]:
+    """In the order in which they are tried. The beam width has no say in it."""
+    if spec.syntax == "structural tag":
+        return ("xgrammar",)
+    if spec.syntax == "ebnf" or spec.backend == "xgrammar":
+        return "xgrammar", "llguidance"
+    if spec.syntax in ("lark", "regex"):  # xgrammar would skip the look-ahead that llguidance refuses
+        return ("llguidance",)
+    return "llguidance", "xgrammar"
+
+
+_compilers: weakref.WeakKeyDictionary[Any, Compiler] = weakref.WeakKeyDictionary()
+
+
+def compiler_for(tokenizer: Any) -> Compiler:
+    """`tokenizer` is a Hugging Face one."""
+    if not hasattr(tokenizer, "get_vocab"):
+        found = "none" if tokenizer is None else f"a {type(tokenizer).__name__}"
+        raise ValueError(f"grammars need a tokenizer from Hugging Face, and the engine has {found}")
+    return _compilers.get(tokenizer) or _compilers.setdefault(tokenizer, Compiler(tokenizer))
