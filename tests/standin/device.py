@@ -17,8 +17,6 @@ from . import graphs
 
 REAL = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if REAL else torch.device("cpu")
-# What an engine is told that it may use. It sizes its KV cache by this.
-MEMORY = 2 << 30 if REAL else 256 << 20
 GPUS = 8
 MULTIPROCESSORS = 132  # an H100
 # Upstream reads some integers that it never wrote. Zeros would hide that.
@@ -27,6 +25,15 @@ POISON = 0x3F3F3F3F
 _FACTORIES = "arange as_tensor empty empty_strided eye full linspace ones rand randint randn tensor zeros"
 _LIKE_FACTORIES = "empty_like full_like ones_like rand_like randn_like zeros_like"
 _TENSOR_FACTORIES = "new_empty new_full new_ones new_tensor new_zeros"
+
+
+def memory():
+    """The bytes that an engine is told that it may use. It sizes its KV cache by them."""
+    return int(float(os.environ.get("STANDIN_MEMORY_GIB", 2 if REAL else 0.25)) * 2**30)
+
+
+def poisons():
+    return os.environ.get("STANDIN_POISON") != "0"
 
 
 def is_native_float32(tensor):
@@ -41,7 +48,9 @@ def install():
         torch.cuda.init()  # it walks over the devices, so must see their true number
     stats = {"allocated_bytes.all.current": 0, "allocated_bytes.all.peak": 0}
     _set(
-        torch.cuda, mem_get_info=lambda device=None: (MEMORY, MEMORY), memory_stats=lambda device=None: stats
+        torch.cuda,
+        mem_get_info=lambda device=None: (memory(), memory()),
+        memory_stats=lambda device=None: stats,
     )
     # Every rank is given the same device.
     _set(torch.cuda, device_count=lambda: GPUS, set_device=_nothing, set_per_process_memory_fraction=_nothing)
@@ -75,7 +84,7 @@ def _poisoned(factory):
     @functools.wraps(factory)
     def make(*args, **kwargs):
         made = factory(*args, **kwargs)
-        if made.dtype in (torch.int32, torch.int64) and not made.is_meta:
+        if made.dtype in (torch.int32, torch.int64) and not made.is_meta and poisons():
             made.fill_(POISON)
         return made
 
@@ -174,7 +183,7 @@ class Stream(contextlib.nullcontext):
 def _emulate_runtime():
     stream = Stream()
     properties = SimpleNamespace(
-        name="stand-in", major=9, minor=0, total_memory=MEMORY, multi_processor_count=MULTIPROCESSORS
+        name="stand-in", major=9, minor=0, total_memory=memory(), multi_processor_count=MULTIPROCESSORS
     )
     _set(
         torch.cuda,

@@ -37,23 +37,23 @@ def launch_on_host(kernel):
         launch(kernel)
 
 
-def before_replay(check):
-    """Calls `check()` before each replay of the graph that is being captured, if there is one."""
+def before_replay(key, check):
+    """Calls `check()` before each replay of the graph that is being captured, if any: once for each key."""
     if _capture.graph is not None:
-        _capture.graph.checks.append(check)
+        _capture.graph.checks.setdefault(key, check)
 
 
 class _Graph:
     def __init__(self):
-        self.steps, self.checks = [], []
+        self.steps, self.checks = [], {}
 
     def replay(self):
         with torch.inference_mode():
-            for step in (*self.checks, *self.steps):
+            for step in (*self.checks.values(), *self.steps):
                 step()
 
     def reset(self):
-        self.steps, self.checks = [], []
+        self.steps, self.checks = [], {}
 
 
 class RecordedGraph(_Graph):

@@ -66,7 +66,7 @@ class Sequence:
         self.blocks = {window: [[] for _ in range(width)] for window in windows}  # window: [beam][position]
         self.detached = 0  # blocks that slid out of the window; one count for all windows
         self.reusable = True  # false once another sequence takes one of those
-        self.offsets = None  # [pool][beam, key or value, block], kept until a block comes or goes
+        self.offsets = None  # as the manager hands them out; kept until a block comes or goes
 
 
 def _scattered(count):

@@ -81,6 +81,7 @@ class KVCacheManager:
             self._temporary[window] = (
                 max(min(inputs.max_num_tokens, inputs.max_input_len - window), 0) if paged else 0
             )
+        self._shortest_window = min(self._windows)
         self.num_pools = len(self._layer_counts)
         self.max_num_blocks = sum(blocks.count for blocks in self._windows.values())
         self.max_blocks_per_seq = _blocks(max_sequence_length, tokens_per_block)
@@ -141,9 +142,10 @@ class KVCacheManager:
     # Sequences
 
     def _sequence(self, request_id):
-        if request_id not in self._sequences:
-            raise IndexError(f"unordered_map::at: request {request_id} has no KV cache")
-        return self._sequences[request_id]
+        try:
+            return self._sequences[request_id]
+        except KeyError:
+            raise IndexError(f"unordered_map::at: request {request_id} has no KV cache") from None
 
     def add_sequence(self, request_id, input_length, beam_width, request):
         check(request_id not in self._sequences, f"request {request_id} already has a KV cache")
@@ -172,6 +174,8 @@ class KVCacheManager:
     def add_token(self, request_id):
         sequence = self._sequence(request_id)
         sequence.length += 1
+        if (sequence.length - 1) % self.tokens_per_block and sequence.length < self._shortest_window:
+            return
         for window, blocks in self._windows.items():
             blocks.grow(sequence)
             if len(sequence.blocks[window][0]) > self.max_blocks_per_seq:
@@ -224,31 +228,35 @@ class KVCacheManager:
     def copy_batch_block_offsets(self, output, request_ids, beam_width, offset):
         """Spaces requests by `beam_width`, but writes as many rows as each has beams."""
         table = output.numpy()  # [pool, row, key or value, block]
-        for index, request_id in enumerate(request_ids):
-            sequence, first = self._sequence(request_id), offset + index * beam_width
-            for pool, rows in enumerate(sequence.offsets or self._list_offsets(sequence)):
-                target = table[pool, first : first + sequence.width, :, : rows.shape[2]]
-                if target.shape != rows.shape:
+        pools, (_, height, _, most) = list(table), table.shape
+        for request_id in request_ids:
+            sequence = self._sequence(request_id)
+            for pool, blocks, rows in sequence.offsets or self._list_offsets(sequence):
+                if offset + sequence.width > height or blocks > most:
                     raise IllegalAccess(f"Illegal memory access: no room for request {request_id}'s offsets")
-                target[...] = rows
+                pools[pool][offset : offset + sequence.width, :, :blocks] = rows
+            offset += beam_width
 
     def _list_offsets(self, sequence):
         """An offset counts the keys or values of one block and layer, from the pool's start to layer 0's."""
         sequence.offsets = []
-        for (window, _), layers in self._layer_counts.items():
+        for pool, ((window, _), layers) in enumerate(self._layer_counts.items()):
             places = np.array([[block.place for block in beam] for beam in sequence.blocks[window]])
-            sequence.offsets.append((places[:, None] * layers * 2 + [[0], [1]]).astype(np.int32))
+            rows = (places[:, None] * layers * 2 + [[0], [1]]).astype(np.int32)  # [beam, key or value, block]
+            sequence.offsets.append((pool, places.shape[1], rows))
         return sequence.offsets
 
     # What the capacity scheduler asks
 
     def get_remaining_blocks_to_completion(self, request, window):
-        size, width = self.tokens_per_block, request.sampling_config.beam_width
-        reach, total = window + self._temporary[window], request.prompt_len + request.max_new_tokens
+        size, total = self.tokens_per_block, request.prompt_len + request.max_new_tokens
+        sequence = self._sequences.get(request.request_id)
+        if sequence and total <= window:  # the short way, for what is asked of every request at every step
+            return (-(-total // size) - len(sequence.blocks[window][0])) * sequence.width
+        reach, width = window + self._temporary[window], request.sampling_config.beam_width
         # Counts a full last prompt block as shared, which it is not when blocks are reused.
         shared = min(request.prompt_len, reach) // size
         per_beam = _blocks(min(total, reach), size)
-        sequence = self._sequences.get(request.request_id)
         held = len(sequence.blocks[window][0]) if sequence else 0
         slides = total > window and _blocks(total, size) > max(
             _blocks(request.get_num_tokens(0), size), per_beam

@@ -2,6 +2,7 @@
 
 import copy
 import enum
+import operator
 import pickle
 
 from ..errors import check, in_bounds
@@ -44,7 +45,7 @@ def _in_state(*states):
 
 def _at(items, index):
     """`std::vector::at`: no negative indices."""
-    if not 0 <= integer(index) < len(items):
+    if not 0 <= index < len(items):
         raise IndexError(f"index {index} is out of range for a vector of {len(items)}")
     return items[index]
 
@@ -132,13 +133,13 @@ class LlmRequest:
     def get_last_tokens(self, beam=None):
         if beam is None:
             return self._last_tokens[:]
-        in_bounds(0 <= beam < len(self._last_tokens), f"the last token of beam {beam}")
+        in_bounds(0 <= beam < len(self._last_tokens), "the last token of a beam that the request lacks")
         return self._last_tokens[beam]
 
     def add_new_token(self, token, beam):
-        in_bounds(0 <= beam < len(self._last_tokens), f"a new token for beam {beam}")
-        self._last_tokens[beam] = integer(token)
-        self._tokens[beam].append(integer(token))
+        in_bounds(0 <= beam < len(self._last_tokens), "a new token for a beam that the request lacks")
+        self._last_tokens[beam] = token = integer(token)
+        self._tokens[beam].append(token)
         return len(self._tokens[beam])
 
     def add_new_tokens(self, beam_tokens):
@@ -154,7 +155,7 @@ class LlmRequest:
 
     @property
     def max_beam_num_tokens(self):
-        return max(self.get_num_tokens(beam) for beam in range(self.sampling_config.beam_width))
+        return max(map(len, self._tokens))
 
     @property
     def max_num_generated_tokens(self):
@@ -164,8 +165,9 @@ class LlmRequest:
         return self.max_num_generated_tokens + 1 >= self.max_new_tokens
 
     def get_beam_width_by_iter(self, for_next_iteration=False):
-        if self.sampling_config.beam_width_array is None:
-            return self.sampling_config.beam_width
+        settings = self.sampling_config.__values__
+        if settings["beam_width_array"] is None:
+            return settings["beam_width"]
         (widths,) = self.sampling_config.beam_width_array
         index = max(min(self.decoding_iter + for_next_iteration, MAX_BEAM_WIDTH_ARRAY_LENGTH) - 1, 0)
         in_bounds(index < len(widths), f"entry {index} of beam_width_array")
@@ -201,7 +203,7 @@ class LlmRequest:
 
     # State
 
-    state_value = property(lambda self: self.state.value)
+    state_value = property(lambda self: self.state._value_)
     is_encoder_init_state = _in_state(State.ENCODER_INIT)
     is_context_init_state = _in_state(State.CONTEXT_INIT, State.DISAGG_CONTEXT_INIT_AND_TRANS)
     is_generation_in_progress_state = _in_state(State.GENERATION_IN_PROGRESS, State.GENERATION_TO_COMPLETE)
@@ -377,7 +379,18 @@ class LlmRequest:
 
 
 for _name in _READ_ONLY:
-    setattr(LlmRequest, _name, property(lambda self, slot=f"_{_name}": copied(getattr(self, slot))))
+    _read = operator.attrgetter(f"_{_name}")
+    _is_vector = _name in (
+        "multimodal_hashes",
+        "multimodal_positions",
+        "multimodal_lengths",
+        "position_ids",
+        "log_probs",
+        "cum_log_probs",
+    )
+    setattr(
+        LlmRequest, _name, property((lambda self, read=_read: copied(read(self))) if _is_vector else _read)
+    )
 
 
 def add_new_tokens_to_requests(requests, tokens, beam_idx):

@@ -1,12 +1,11 @@
 """The KV cache's memory, after `WindowBlockManager::allocatePools` and kernels/kvCacheUtils.h."""
 
 import contextlib
-import os
 import weakref
 
 import torch
 
-from ..device import DEVICE, REAL
+from ..device import DEVICE, REAL, poisons
 
 #: Attention is handed a pool's address.
 POOLS = weakref.WeakValueDictionary()
@@ -17,7 +16,7 @@ class Pool:
 
     def __init__(self, blocks, layers, heads, tokens, size, dtype, stream):
         self._stream = torch.cuda.ExternalStream(stream) if REAL and stream else None
-        self._poisons = os.environ.get("STANDIN_POISON") != "0"
+        self._poisons = poisons()
         with self._on_stream():
             # [block, layer, key or value, head, token, size]
             self.blocks = torch.zeros(blocks, layers, 2, heads, tokens, size, dtype=dtype, device=DEVICE)

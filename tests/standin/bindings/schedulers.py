@@ -150,18 +150,18 @@ class MicroBatchScheduler:
 
     def __call__(self, active_requests, inflight_req_ids, max_batch_size_runtime, max_num_tokens_runtime):
         budget = float("inf") if max_num_tokens_runtime is None else max_num_tokens_runtime
-        contexts, generations, width = [], [], None
+        contexts, generations, width, in_flight = [], [], None, set(inflight_req_ids)
         for request in active_requests:
-            if request.state_value not in self._states or request.request_id in inflight_req_ids:
+            if request.state_value not in self._states or request.request_id in in_flight:
                 continue
             if not request.is_context_init_state:
                 beams = request.get_beam_width_by_iter()
-                if beams + request.num_draft_tokens > budget:
+                if (tokens := beams + request.num_draft_tokens) > budget:
                     break
                 width = width or beams
                 if beams != width:
                     continue
-                budget -= beams + request.num_draft_tokens
+                budget -= tokens
                 generations.append(request)
             elif self._chunking is None:
                 tokens = request.get_num_tokens(0) + request.num_draft_tokens

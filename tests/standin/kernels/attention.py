@@ -11,8 +11,9 @@ from .. import graphs
 from ..bindings.pools import POOLS
 from ..device import MULTIPROCESSORS, is_native_float32
 from ..errors import check, in_bounds
-from . import workspace
+from . import gpu, workspace
 from .faults import bounded, raise_pending
+from .gpu import attention as quick
 from .pointwise import rotate
 
 _NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_lengths prompt_lengths
@@ -50,10 +51,14 @@ def attention(*args):
     in_bounds(sum(sizes) <= len(call.qkv), "the prompts are longer than the input")
     in_bounds(len(types) <= call.block_offsets.shape[1], "more sequences than rows of block offsets")
     _prepare(call, len(call.qkv) - sum(sizes))
-    cache, start = _Cache(call), 0
-    for row, size in enumerate(sizes):
-        graphs.launch(functools.partial(_context, call, cache, row, start, size, lengths[row]))
-        start += size
+    cache, start = _Cache(call), sum(sizes)
+    is_quick, neox = _has_quick_kernels(call), _ROPE_IS_NEOX.get(call.position_type)
+    in_bounds(all(map(int.__le__, sizes, lengths)), "a chunk is longer than its sequence")
+    if is_quick and sizes and (call.paged_context or sizes == lengths[:contexts]):
+        quick.contexts(call, cache, neox, sizes, lengths[:contexts])
+    else:
+        for row, size in enumerate(sizes):
+            graphs.launch(functools.partial(_context, call, cache, row, sum(sizes[:row]), size, lengths[row]))
     if rows := len(types) - contexts:
         check(rows % call.beam_width == 0, f"{rows} generation rows do not divide by width {call.beam_width}")
         tokens = len(call.qkv) - start
@@ -62,7 +67,17 @@ def attention(*args):
         check(not refused, "attention output scale should be provided.")
         _check_semaphores(call, rows, max(lengths[contexts:]))
         reach = cache.table.shape[-1] * call.block_size if graphs.capturing() else max(lengths[contexts:])
-        graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
+        if is_quick and tokens == rows:
+            quick.generation(call, cache, neox, contexts, rows, start)
+        else:
+            graphs.launch(functools.partial(_generation, call, cache, contexts, rows, start, reach))
+
+
+def _has_quick_kernels(call):
+    if not gpu.takes(call.qkv) or call.quant_mode & _FP8_CACHE or call.position_type == _MROPE:
+        return False
+    turned = call.rotary_dim if call.position_type in _ROPE_IS_NEOX else call.head_size
+    return gpu.has_rotation(call.head_size, turned)
 
 
 def _prepare(call, generation_tokens):
@@ -79,8 +94,8 @@ def _prepare(call, generation_tokens):
         space.set_(space.new_empty(needed))  # `resize_`, less the copy of what nobody reads
     size = space.numel()
     message = "the attention workspace has grown, and so moved, since this graph was captured"
-    graphs.before_replay(lambda: in_bounds(space.numel() == size, message))
-    graphs.before_replay(raise_pending)
+    graphs.before_replay(id(space), lambda: in_bounds(space.numel() == size, message))
+    graphs.before_replay("faults", raise_pending)
 
 
 def _falls_to_mmha(call):
@@ -114,10 +129,17 @@ class _Cache:
         self.table = call.block_offsets[pool]  # [row, key or value, block]
         self._scales, self._dtype = (call.kv_scale, call.kv_scale_back), call.qkv.dtype
 
+    def pool(self):
+        in_bounds(self._address in POOLS, "the KV cache has been freed")
+        return POOLS[self._address]
+
+    def blocks(self):
+        """[offset, head, token, size]: what this layer reaches by the offsets in the table."""
+        return self.pool().blocks.flatten(0, 2)[2 * self._layer :]
+
     def locate(self, rows, positions):
         """The pool as [slot, size], and the slots of the keys and values: [2, *positions.shape, head]."""
-        in_bounds(self._address in POOLS, "the KV cache has been freed")
-        pool, size = POOLS[self._address].blocks, self._block_size
+        pool, size = self.pool().blocks, self._block_size
         positions = bounded(positions, self.table.shape[-1] * size, "a position beyond the block table")
         blocks = self.table[rows, :, positions // size].movedim(-1, 0).long() + 2 * self._layer
         blocks = bounded(blocks, pool.shape[:3].numel(), "a block offset outside the KV cache")
@@ -171,7 +193,6 @@ def _visible(call, queries, keys):
 def _context(call, cache, row, start, size, length):
     """One prompt, or one chunk of it. It is a single sequence at any beam width."""
     cached = length - size
-    in_bounds(cached >= 0, "a chunk is longer than its sequence")
     if is_native_float32(call.qkv):
         cached, length = 0, size  # the unfused path takes every chunk for a whole prompt
     positions = torch.arange(cached, length, device=call.qkv.device)[None]

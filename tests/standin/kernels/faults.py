@@ -3,9 +3,20 @@
 import torch
 
 from .. import graphs
+from ..device import REAL
 from ..errors import IllegalAccess, in_bounds
 
-_flags = {}  # message: (flag on the device, its copy in pinned memory)
+_flags = {}  # messages: one flag for each in pinned memory, which kernels write and the host reads
+_on_host = {}  # the same memory, as NumPy reads it more quickly
+_on_device = {}  # message: the flag that torch's operations gather into
+
+
+def flags(messages):
+    if messages not in _flags:
+        with torch.inference_mode(False):
+            _flags[messages] = torch.zeros(len(messages), dtype=torch.int32, pin_memory=REAL)
+        _on_host[messages] = _flags[messages].numpy()
+    return _flags[messages]
 
 
 def bounded(index, size, message):
@@ -14,13 +25,11 @@ def bounded(index, size, message):
     if not index.is_cuda:
         in_bounds(torch.equal(safe, index), message)
         return index
-    if message not in _flags:
+    if message not in _on_device:
         with torch.inference_mode(False):
-            flag = torch.zeros((), dtype=torch.bool, device=index.device)
-            _flags[message] = flag, torch.zeros((), dtype=torch.bool, pin_memory=True)
-    flag, seen = _flags[message]
-    flag |= (safe != index).any()
-    seen.copy_(flag, non_blocking=True)
+            _on_device[message] = torch.zeros(1, dtype=torch.int32, device=index.device)
+    _on_device[message] |= (safe != index).any()
+    flags((message,)).copy_(_on_device[message], non_blocking=True)
     return safe
 
 
@@ -28,9 +37,11 @@ def raise_pending():
     """Raises what earlier kernels have flagged, without waiting for those still running."""
     if graphs.capturing():
         return
-    for message, (flag, seen) in list(_flags.items()):
-        if seen.item():
+    for messages, raised in list(_on_host.items()):
+        if 1 in raised.tolist():
             torch.cuda.synchronize()
-            flag.zero_()
-            seen.zero_()
+            message = messages[raised.argmax()]
+            raised[:] = 0
+            if message in _on_device:
+                _on_device[message].zero_()
             raise IllegalAccess(f"Illegal memory access: {message}")

@@ -1,8 +1,12 @@
 """FlashInfer's norms, rotary positions and sampling. Its attention is inert."""
 
+from functools import partial
+
 import torch
 
 from .. import inert
+from . import gpu
+from .gpu import norms
 from .pointwise import rms_norm, rotate, silu_and_mul
 
 
@@ -12,12 +16,10 @@ def install():
     inert.module("flashinfer.rope", apply_rope_with_cos_sin_cache_inplace=_rope_in_place)
     inert.module(
         "flashinfer.norm",
-        rmsnorm=lambda x, weight, eps, **_: rms_norm(x, weight, eps),
-        gemma_rmsnorm=lambda x, weight, eps, **_: rms_norm(x, weight.float() + 1, eps),
-        fused_add_rmsnorm=_add_and_norm,
-        gemma_fused_add_rmsnorm=lambda x, residual, weight, eps, **_: _add_and_norm(
-            x, residual, weight + 1, eps
-        ),
+        rmsnorm=partial(_norm, 0),
+        gemma_rmsnorm=partial(_norm, 1),
+        fused_add_rmsnorm=partial(_add_and_norm, 0),
+        gemma_fused_add_rmsnorm=partial(_add_and_norm, 1),
     )
     inert.module(
         "flashinfer.sampling",
@@ -37,9 +39,19 @@ def install():
     )
 
 
-def _add_and_norm(x, residual, weight, eps, **options):
-    residual += x
-    x.copy_(rms_norm(residual, weight, eps))
+def _norm(bias, x, weight, eps, **options):
+    """Gemma adds a bias of 1 to the weight."""
+    if gpu.takes(x):
+        return norms.rms_norm(x, weight, eps, bias)
+    return rms_norm(x, weight.float() + bias if bias else weight, eps)
+
+
+def _add_and_norm(bias, x, residual, weight, eps, **options):
+    if gpu.takes(x) and x.is_contiguous() and residual.is_contiguous():
+        norms.add_and_norm(x, residual, weight, eps, bias)
+    else:
+        residual += x
+        x.copy_(_norm(bias, residual, weight, eps))
 
 
 def _rope_in_place(positions, query, key, head_size, cos_sin_cache, is_neox=True):

@@ -3,6 +3,8 @@
 import torch
 
 from ..errors import check
+from . import gpu
+from .gpu import norms
 
 
 def silu_and_mul(x, scale=None, dtype=None, **options):
@@ -30,6 +32,9 @@ def fused_qk_norm_rope(
     factor, _, _, attention_factor, normalise = scaling
     if factor != 1 or attention_factor != 1:
         raise NotImplementedError("The stand-in has no YaRN in fused_qk_norm_rope.")
+    if gpu.takes(qkv) and gpu.has_rotation(size, rotary_dim) and normalise:
+        norms.qk_norm_rope(qkv, heads_q, heads_k, size, eps, q_weight, k_weight, base, neox, positions)
+        return
     q, k, _ = qkv.unflatten(-1, (-1, size)).split([heads_q, heads_k, heads_v], dim=1)
     angles = positions[:, None] / base ** (torch.arange(0, rotary_dim, 2, device=qkv.device) / rotary_dim)
     for x, weight in ((q, q_weight), (k, k_weight)):
