@@ -146,7 +146,8 @@ class Walking(Rule):
         if max(each.alphabet[-1:].sum() for each in automata) >= context.vocab_size:
             alphabets, uses = [each.alphabet for each in automata], [each.uses for each in automata]
             check_in_vocabulary(_positive(alphabets, uses).max(initial=0), context)
-        can_end = any(each.ends.any() for each in automata)
+        # A trie ends at its last state, which saves reading all of a large one.
+        can_end = any(each.ends[-1] or each.ends.any() for each in automata)
         self._end = np.array([end_id(context)] if can_end else [], dtype=np.int64)
         #: The tokens in them that end the sequence, and so may only complete an answer.
         ending_ids = np.array(context.ending_ids, dtype=np.int64)

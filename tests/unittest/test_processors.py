@@ -192,7 +192,8 @@ def test_a_processor_that_exits_fails_alone():
 
 @needs_gpu
 def test_built_ins_never_wait_for_the_device(vocabulary):
-    recipes = [entry[0] for entry in (*BUILT_INS.values(), *PENALTIES.values())] + [p.Regex("[a-z]+")]
+    recipes = [entry[0] for entry in (*BUILT_INS.values(), *PENALTIES.values())]
+    recipes += [p.Regex("[a-z]+"), p.Boost([[1, 2]])]
     jobs = [
         (Beams([recipe, p.Allow(range(SIZE))], width, vocabulary).chain, 0)
         for recipe in recipes
