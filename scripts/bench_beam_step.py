@@ -22,6 +22,7 @@ from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
 
 #: (batch, width, vocabulary)
 SHAPES = [(1, 4, 32_000), (8, 8, 128_256), (64, 8, 128_256), (32, 32, 151_808), (4, 128, 151_808)]
+WIDE_SHAPES = [(8, 512, 8_192), (2, 1024, 151_936), (1, 2048, 32_768)]
 MAX_SEQ_LEN, PROMPT_LEN, END_ID, REPEATS = 4096, 64, 2, 60
 
 
@@ -149,21 +150,21 @@ def main(argv=None):
     print("| shape | upstream, µs | ours | speed-up | floor | ours / floor | skewed logits | changed batch |")
     rows = {}
     with torch.inference_mode():
-        for batch, width, vocab in SHAPES:
+        for batch, width, vocab in SHAPES + WIDE_SHAPES:
             inputs = rotating_logits(batch * width, vocab)
             upstream = time_upstream(batch, width, inputs, args.generated)
             ours = time_ours(batch, width, inputs, args.generated)
             changing = time_ours(batch, width, inputs, args.generated, changing=True)
             skewed = time_ours(batch, width, rotating_logits(batch * width, vocab, skew=2.0), args.generated)
             floor = batch * width * vocab * 4 / bandwidth
-            name = f"{batch} × {width} × {vocab:,}"
+            name = f"{batch} × {width:,} × {vocab:,}"
             rows[name] = {"upstream": upstream, "ours": ours, "floor": floor}
             print(
                 f"| {name} | {upstream:,.0f} | {ours:.0f} | {upstream / ours:.1f}× | {floor:.1f} "
                 f"| {ours / floor:.2f} | {skewed:.0f} | {changing:.0f} |"
             )
     if args.plot:
-        plot(rows, args.plot)
+        plot(dict(itertools.islice(rows.items(), len(SHAPES))), args.plot)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from ..beams import state
 
 FAN = tl.constexpr(64)
 CHUNK = tl.constexpr(FAN.value**2)
-TERMS = tl.constexpr(3)
+TERMS = tl.constexpr(4)
 NEG_INF = tl.constexpr(float("-inf"))
 
 _FLOATS = tl.constexpr(state.FLOATS)

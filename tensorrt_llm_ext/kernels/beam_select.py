@@ -1,17 +1,26 @@
 # mypy: allow-untyped-defs, allow-incomplete-defs
-"""From the scan's records to the next beams: one program per request.
-
-The best k candidates lie in the k tiles with the highest maxima, and those in the k best chunks. So the
-search descends three levels (chunks, tiles, logits) and reads only k tiles of the logits again.
-"""
+"""From a request's best candidates to its next beams, its pool and its table."""
 
 import triton
 import triton.language as tl
 
 from ..beams import news, state
 from ..beams.options import EarlyStopping
-from .beam_scan import CHUNK, FAN, NEG_INF, record_parts
-from .sort_keys import LOWEST_KEY, append, block_offsets, key_id, key_value, make_key, narrow, rank
+from .beam_candidates import (
+    LEVELS,
+    POOL_SIZE,
+    SIZES,
+    beam_and_token,
+    candidate_count,
+    descend,
+    key_lists,
+    read_faults,
+    read_terms,
+    wait_for_previous,
+    write_terms,
+)
+from .beam_scan import CHUNK, NEG_INF
+from .sort_keys import key_value, make_key, rank, rank_share
 
 # Triton reads only globals that are marked as constants.
 _INTEGERS = tl.constexpr(state.INTEGERS)
@@ -19,7 +28,6 @@ _STEP = tl.constexpr(state.STEP)
 _PROMPT_LEN = tl.constexpr(state.PROMPT_LEN)
 _MAX_NEW_TOKENS = tl.constexpr(state.MAX_NEW_TOKENS)
 _EARLY_STOPPING = tl.constexpr(state.EARLY_STOPPING)
-_CANDIDATES_PER_BEAM = tl.constexpr(state.CANDIDATES_PER_BEAM)
 _NORMALIZE = tl.constexpr(state.NORMALIZE)
 _WIDTH = tl.constexpr(state.WIDTH)
 _FLOATS = tl.constexpr(state.FLOATS)
@@ -44,22 +52,23 @@ _NOT_A_NUMBER = tl.constexpr(news.Progress.NOT_A_NUMBER.value)
 _WHEN_POOL_IS_FULL = tl.constexpr(EarlyStopping.WHEN_POOL_IS_FULL.value)
 _NEVER = tl.constexpr(EarlyStopping.NEVER.value)
 
-#: Candidates or beams that are handled at a time once the best are known.
-_LANES = tl.constexpr(128)
-_FAN_BITS = tl.constexpr(FAN.value.bit_length() - 1)
-
 
 @triton.jit
 def select_beams(
     logits, row_stride, vocab, layout, scores, floats, max_width, records, record_size,
     width, integers, tokens, pool, ending_ids, ending_capacity, has_masks, masks, mask_of_beam,
-    keys, keys_per_request, sources, blocks,
-    THREADS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
+    keys, ranked_size, list_size, sizes, sources, blocks,
+    WIDE: tl.constexpr, LANES: tl.constexpr, THREADS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Grid: (batch,). Writes the news to `blocks`, and updates all of the state but the table."""
+    """Grid: (batch,). Writes the news to `blocks`, and updates all of the state but the table.
+
+    With `WIDE` other kernels have ranked the candidates, and `rank_pool` follows. It handles `LANES`
+    candidates or beams at a time.
+    """
     request, batch = tl.program_id(0), tl.num_programs(0)
     slot, live_width = tl.load(layout + request), tl.load(layout + 2 * batch + request)
     logits += tl.load(layout + batch + request).to(tl.int64) * row_stride
+    count = candidate_count(layout, integers, request, batch)
     integers += slot * _INTEGERS
     floats += slot * _FLOATS
     scores += slot * max_width
@@ -71,39 +80,44 @@ def select_beams(
     sources += request * width
     blocks += request * _FIELDS * width
     length, max_length = tl.load(integers + _STEP) + 1, tl.load(integers + _MAX_NEW_TOKENS)
-    count = live_width * tl.load(integers + _CANDIDATES_PER_BEAM)
     mode, penalty = tl.load(integers + _EARLY_STOPPING), tl.load(floats + _LENGTH_PENALTY)
     scale, diversity = tl.load(floats + _INVERSE_TEMPERATURE), tl.load(floats + _DIVERSITY_RATE)
-    last_pooled = tl.load(integers + _WIDTH) - 1
-    worst_pooled = tl.load(pool + last_pooled)
-    best = keys + request.to(tl.int64) * keys_per_request  # the ranked keys, and after them the work list
-    keys = best + tl.maximum(count, width)
+    own_width = tl.load(integers + _WIDTH)
+    best, keys, _ = key_lists(keys, request, ranked_size, list_size)
     chunks = tl.cdiv(vocab, CHUNK)
     divisor = _power(length, penalty)
     normalize = tl.load(integers + _NORMALIZE) != 0
-    if EARLY:
-        tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()  # for the scan; nothing above reads what it writes
+    wait_for_previous(EARLY)
 
     # 1. Find what turns each beam's logits into scores.
-    not_a_number = _write_terms(records, record_size, chunks, scores, width, normalize, THREADS // 8)
+    ROWS: tl.constexpr = LANES if WIDE else THREADS // 8
+    faults = tl.zeros((ROWS,), tl.float32)
+    for start in range(0, width, ROWS):
+        rows = start + tl.arange(0, ROWS)
+        if WIDE:
+            faults += read_faults(records, rows * record_size, chunks, rows < width)
+        else:
+            faults += write_terms(records, record_size, chunks, scores, rows, width, normalize)
+    tl.debug_barrier()
+    not_a_number = tl.max(faults, axis=0) > 0
 
     # 2. Keep the best candidates.
-    found = _descend(
-        logits, row_stride, vocab, records, record_size, tl.where(not_a_number, 0, width),
-        scale, diversity, keys, best, count, THREADS, DEPTH,
-    )  # fmt: skip
+    if WIDE:
+        found = tl.where(not_a_number, 0, tl.minimum(tl.load(sizes + request * SIZES + LEVELS - 1), count))
+    else:
+        found = descend(
+            logits, row_stride, vocab, records, record_size, tl.where(not_a_number, 0, width),
+            scale, diversity, keys, best, count, THREADS, DEPTH,
+        )  # fmt: skip
 
     # 3. The best that don't end go on; those that end count only if they rank among the live width.
-    token_bits = _group_bits(chunks) + 3 * _FAN_BITS
     alive, ended, best_live = 0, 0, tl.full((), NEG_INF, tl.float32)
-    for start in range(0, tl.maximum(found, width), _LANES):
-        ranks = start + tl.arange(0, _LANES)
+    for start in range(0, tl.maximum(found, width), LANES):
+        ranks = start + tl.arange(0, LANES)
         valid = ranks < found
-        ids = key_id(tl.load(best + ranks, valid, other=0))
-        source, token = ids >> token_bits, ids & ((1 << token_bits) - 1)
+        source, token = beam_and_token(tl.load(best + ranks, valid, other=0), chunks)
         logit = tl.load(logits + source.to(tl.int64) * row_stride + token, valid, other=0)
-        peak, log_sum, beam_score = _read_terms(records, source * record_size, chunks, valid)
+        peak, log_sum, beam_score = read_terms(records, source * record_size, chunks, valid)
         score = logit.to(tl.float32) * scale - peak - log_sum + beam_score
 
         mask = tl.load(mask_of_beam + source, valid & (has_masks != 0), other=-1)
@@ -129,125 +143,48 @@ def select_beams(
         tl.store(keys + width + ranks, make_key(penalised, width + ranks), reported)
     tl.debug_barrier()
 
-    # 4. Update the pool, and see whether a live beam could still enter it.
-    if ended > 0:
-        rank(keys, 2 * width, best, width, THREADS)
-        worst_pooled = key_value(tl.load(best + last_pooled))
+    # 4. Update the pool, and see whether a live beam could still enter it. Counting tells that unranked.
     if (mode == _NEVER) & (penalty > 0):
         divisor = _power(max_length, penalty)
-    can_improve = tl.div_rn(best_live, divisor) > worst_pooled
-    is_full = (mode == _WHEN_POOL_IS_FULL) & (worst_pooled > NEG_INF)
-    progress = tl.where(can_improve, tl.where(is_full, _DONE, 0), _DONE)
-    progress |= tl.where(ended > 0, _SOME_ENDED, 0) | tl.where(not_a_number, _NOT_A_NUMBER, 0)
+    best_possible = tl.div_rn(best_live, divisor)
+    unbeaten, pooled = 0, 0
+    for start in range(0, 2 * width, LANES):
+        places = start + tl.arange(0, LANES)
+        inside = places < 2 * width
+        values = key_value(tl.load(keys + places, inside, other=0))
+        unbeaten += tl.sum((inside & ~(best_possible > values)).to(tl.int32), axis=0)
+        pooled += tl.sum((inside & (values > NEG_INF)).to(tl.int32), axis=0)
+    done = (unbeaten >= own_width) | ((mode == _WHEN_POOL_IS_FULL) & (pooled >= own_width))
+    progress = tl.where(done, _DONE, 0) | tl.where(ended > 0, _SOME_ENDED, 0)
+    progress |= tl.where(not_a_number, _NOT_A_NUMBER, 0)
+    if ended > 0:
+        if WIDE:
+            tl.store(sizes + request * SIZES + POOL_SIZE, 2 * width)
+        else:
+            rank(keys, 2 * width, pool, width, THREADS)
 
-    zeros, dead = tl.zeros((_LANES,), tl.int32), tl.full((_LANES,), NEG_INF, tl.float32)
-    for start in range(0, width, _LANES):
-        places = start + tl.arange(0, _LANES)
+    zeros, dead = tl.zeros((LANES,), tl.int32), tl.full((LANES,), NEG_INF, tl.float32)
+    for start in range(0, width, LANES):
+        places = start + tl.arange(0, LANES)
         inside = places < width
         _write_beams(
             tokens, sources, scores, blocks, width, places, zeros, zeros, dead, inside & (places >= alive)
         )
         tl.store(blocks + width * _PROGRESS + places, progress, inside)
-        changed = inside & (ended > 0)
-        tl.store(pool + places, key_value(tl.load(best + places, changed, other=0)), changed)
     tl.store(integers + _STEP, length)
 
 
 @triton.jit
-def _write_terms(records, record_size, chunks, scores, width, normalize, ROWS: tl.constexpr):
-    """Stores each beam's (peak, log_sum, beam_score). Returns whether a live row holds NaN or +inf.
-
-    A candidate scores `logit - peak - log_sum + beam_score`, rounded in that order as in the torch step.
-    `beam_score` is -inf for a beam that offers no candidate.
-    """
-    faults = tl.zeros((ROWS,), tl.int32)
-    for start in range(0, width, ROWS):
-        beams = start + tl.arange(0, ROWS)
-        beam_score = tl.load(scores + beams, beams < width, other=NEG_INF)
-        chunk_maxima, chunk_sums, terms = record_parts(records + beams * record_size, chunks)
-        peak, total = tl.full((ROWS,), NEG_INF, tl.float32), tl.zeros((ROWS,), tl.float32)
-        for first in range(0, chunks, FAN):
-            places = first + tl.arange(0, FAN)[None, :]
-            scanned = (beam_score > NEG_INF)[:, None] & (places < chunks)
-            maxima = tl.load(chunk_maxima[:, None] + places, scanned, other=NEG_INF)
-            sums = tl.load(chunk_sums[:, None] + places, scanned, other=0)
-            new_peak = tl.maximum(peak, tl.max(maxima, axis=1))
-            shift = tl.where(new_peak > NEG_INF, new_peak, 0.0)
-            total = total * tl.exp(peak - shift) + tl.sum(sums * tl.exp(maxima - shift[:, None]), axis=1)
-            peak = new_peak
-        faults |= (total != total).to(tl.int32)
-        usable = total > 0
-        tl.store(terms, tl.where(usable & normalize, peak, 0.0), beams < width)
-        tl.store(terms + 1, tl.log(tl.where(usable & normalize, total, 1.0)), beams < width)
-        tl.store(terms + 2, tl.where(usable, beam_score, NEG_INF), beams < width)
-    tl.debug_barrier()
-    return tl.max(faults, axis=0) > 0
-
-
-@triton.jit
-def _read_terms(records, record, chunks, wanted):
-    _, _, offset = record_parts(record, chunks)
-    terms = records + offset
-    peak, log_sum = tl.load(terms, wanted, other=0), tl.load(terms + 1, wanted, other=0)
-    return peak, log_sum, tl.load(terms + 2, wanted, other=NEG_INF)
-
-
-@triton.jit
-def _descend(
-    logits, row_stride, vocab, records, record_size, width, scale, diversity,
-    keys, best, count, THREADS: tl.constexpr, DEPTH: tl.constexpr,
+def rank_pool(
+    pool, max_width, layout, integers, width, keys, ranked_size, list_size, sizes,
+    THREADS: tl.constexpr, DEPTH: tl.constexpr, EARLY: tl.constexpr,
 ):  # fmt: skip
-    """Writes the keys of the best `count` candidates above -inf to `best`. Returns how many there are.
-
-    Node `n` has the children `n * FAN` to `n * FAN + FAN - 1`, and a beam's nodes are numbered in a row,
-    so ties fall to the lower beam and then the lower token at every level.
-    """
-    chunks = tl.cdiv(vocab, CHUNK)
-    parent_bits = _group_bits(chunks)  # log2 of the parents per beam; at the top they are groups of chunks
-    parent_count = width << parent_bits
-    bound = tl.full((), LOWEST_KEY, tl.int64)
-    offsets = block_offsets(THREADS, DEPTH)
-    lanes = offsets & (FAN - 1)
-    for level in range(3):
-        size = 0
-        for start in range(0, parent_count, THREADS * DEPTH // FAN):
-            places = start + (offsets >> _FAN_BITS)
-            present = places < parent_count
-            parents = tl.where(level > 0, key_id(tl.load(best + places, present & (level > 0))), places)
-            beams = parents >> parent_bits
-            children = (parents - (beams << parent_bits)) * FAN + lanes  # within the beam
-            record = beams * record_size
-            peak, log_sum, beam_score = _read_terms(records, record, chunks, present)
-            if level == 2:
-                inside = present & (children < vocab)
-                values = tl.load(logits + beams.to(tl.int64) * row_stride + children, inside)
-                maxima = values.to(tl.float32) * scale
-            else:
-                inside = (beam_score > NEG_INF) & ((level == 1) | (children < chunks))
-                chunk_maxima, _, _ = record_parts(record, chunks)
-                maxima = tl.load(records + (tl.where(level == 0, chunk_maxima, record) + children), inside)
-            # The diversity term changes the candidates' order, not their scores.
-            ranking = maxima - peak - log_sum + beam_score + diversity * beams.to(tl.float32)
-            new = make_key(ranking, parents * FAN + lanes)
-            size = append(keys, size, new, inside & (ranking > NEG_INF) & (new >= bound))
-        tl.debug_barrier()
-        size = narrow(keys, size, count, THREADS, DEPTH)
-        rank(keys, size, best, count, THREADS)
-        parent_count = tl.minimum(size, count)
-        parent_bits += _FAN_BITS
-        if (size >= count) & (level < 2):
-            # Each of the `count` parents has a child that reaches this.
-            last = tl.load(best + count - 1)
-            bound = make_key(key_value(last), key_id(last) * FAN + FAN - 1)
-        else:
-            bound = tl.full((), LOWEST_KEY, tl.int64)
-    return parent_count
-
-
-@triton.jit
-def _group_bits(chunks):
-    """log2 of the groups of `FAN` chunks that a row takes, rounded up. A row has at most four."""
-    return (chunks > FAN).to(tl.int32) + (chunks > 2 * FAN).to(tl.int32)
+    """Grid: (shares, batch)."""
+    request = tl.program_id(1)
+    pool += tl.load(layout + request) * max_width
+    _, keys, spare = key_lists(keys, request, ranked_size, list_size)
+    wait_for_previous(EARLY)
+    rank_share(keys, tl.load(sizes + request * SIZES + POOL_SIZE), spare, pool, width, THREADS, DEPTH)
 
 
 @triton.jit

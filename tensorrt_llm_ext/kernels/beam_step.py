@@ -1,5 +1,6 @@
-"""The beam step as three Triton kernels: scan the logits, select the beams, advance the table.
+"""The beam step in Triton: scan the logits, select the beams, advance the table.
 
+Those are three launches for narrow requests. Wide ones spread the selection over the GPU, in eight more.
 It gives the torch step's results, up to the rounding of each row's log-sum-exp.
 """
 
@@ -7,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,34 +19,52 @@ from ..beams import news
 from ..beams.options import SearchOptions
 from ..beams.state import BeamState, StepBatch
 from ..beams.torch_step import torch_step
+from .beam_candidates import LEVELS, SIZES, list_children, prepare_beams, rank_children
 from .beam_scan import CHUNK, FAN, TERMS, scan_logits
-from .beam_select import advance_table, select_beams
-from .launch import Kernel
+from .beam_select import advance_table, rank_pool, select_beams
+from .launch import Kernel, can_start_early
+from .sort_keys import MOST_SHARES
 
-#: Per request. Ranking them takes quadratic time, so the torch step takes larger searches.
+#: Per request. The torch step takes larger searches.
 MOST_CANDIDATES = 4096
 #: With `MOST_CANDIDATES` this keeps a candidate's id within int32.
 MOST_TOKENS = 2**20
+#: Up to this width one program selects a request's beams, which is quicker than more launches.
+NARROW = 128
+#: For each program of a wide step: the beams that it prepares, the parents that it lists the children of,
+#: and the candidates that it ranks.
+_BEAMS, _PARENTS, _CANDIDATES = 8, 32, 16
+
+
+class _Kernels:
+    """For steps of up to this width. Each is compiled and loaded at its first launch."""
+
+    def __init__(self, width: int, early: bool) -> None:
+        def kernel(function: Any, warps: int, **constants: Any) -> Kernel:
+            return Kernel(function, warps, early, **constants, EARLY=early)
+
+        wide, beams = width > NARROW, triton.next_power_of_2(width)
+        # Larger blocks pay only beyond width 32, and add 7 µs to a step of width 8.
+        warps, depth = (16, 8) if beams > 32 else (8, 4)
+        lanes = 1024 if wide else 128
+        self.positions = max(8, 1024 // beams)
+        self.scan = Kernel(scan_logits, 4, EARLY=early)
+        self.select = kernel(select_beams, warps, WIDE=wide, LANES=lanes, THREADS=32 * warps, DEPTH=depth)
+        self.advance = kernel(advance_table, 16 if beams > 256 else 4, BEAMS=beams, POSITIONS=self.positions)
+        self.prepare = kernel(prepare_beams, 4, ROWS=_BEAMS)
+        self.list_children = kernel(list_children, 8, THREADS=256, DEPTH=_PARENTS * FAN.value // 256)
+        self.rank_children = kernel(rank_children, 4, THREADS=128, DEPTH=16)
+        self.rank_pool = kernel(rank_pool, 4, THREADS=128, DEPTH=8)
 
 
 @functools.cache
-def _kernels(dtype: torch.dtype, device: torch.device, beams: int, positions: int) -> tuple[Kernel, ...]:
-    """Compiled for the dtype, and loaded on the device, of their first launch."""
-    # Larger blocks take about 20 µs off a step of width 128, and add 7 µs to one of width 8.
-    warps, depth = (16, 8) if beams > 32 else (8, 4)
-    # Programmatic dependent launch, from Hopper on, closes the gaps between the kernels.
-    early = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-    return (
-        Kernel(scan_logits, num_warps=4, EARLY=early),
-        Kernel(
-            select_beams, num_warps=warps, starts_early=early, THREADS=32 * warps, DEPTH=depth, EARLY=early
-        ),
-        Kernel(advance_table, num_warps=4, starts_early=early, BEAMS=beams, POSITIONS=positions, EARLY=early),
-    )
+def _kernels(dtype: torch.dtype, device: torch.device, width: int) -> _Kernels:
+    """A kernel keeps the dtype and the device of its first launch."""
+    return _Kernels(width, can_start_early(device))
 
 
 class TritonStep:
-    """For logits of one dtype and states of one `max_width`. Its first call compiles; no later one does."""
+    """For logits of one dtype and states of one `max_width`. `check` compiles all that it needs."""
 
     def __init__(self, max_width: int, dtype: torch.dtype, device: torch.device) -> None:
         masks, mask_of_beam = (
@@ -52,13 +72,13 @@ class TritonStep:
         )
         self._no_masks = (0, masks, mask_of_beam)
         self._max_width, self._dtype, self._device = max_width, dtype, masks.device  # with its index
-        beams = triton.next_power_of_2(min(max_width, MOST_CANDIDATES // 2))
-        self._positions = max(8, 1024 // beams)
-        self._scan, self._select, self._advance = _kernels(dtype, self._device, beams, self._positions)
+        self._narrow, self._wide = (
+            _kernels(dtype, self._device, min(max_width, limit)) for limit in (NARROW, MOST_CANDIDATES // 2)
+        )
         self._on_gpu = device.type == "cuda"
         self._current_stream = triton.runtime.driver.active.get_current_stream if self._on_gpu else None
         self._mailboxes = _Mailboxes(pinned=self._on_gpu)
-        self._workspace = _Workspace((0, 0, 0, 0), device)
+        self._workspace = _Workspace(device)
 
     @staticmethod
     def takes(logits: Tensor, batch: StepBatch) -> bool:
@@ -74,9 +94,9 @@ class TritonStep:
             stream = self._current_stream(self._device.index)
         layout, width, vocab = batch.layout, batch.width, logits.shape[1]
         size = layout.shape[1]
-        if (shape := (size, width, vocab, batch.most_candidates)) != self._workspace.shape:
-            self._workspace = _Workspace(shape, self._device)
-        space = self._workspace
+        kernels, space = self._wide if width > NARROW else self._narrow, self._workspace
+        if (shape := (size, width, vocab, batch.most_candidates)) != space.shape:
+            space.fit(shape)
 
         row_stride, column_stride = logits.stride()
         if column_stride != 1 or row_stride >= 2**31:
@@ -84,25 +104,47 @@ class TritonStep:
         shared: tuple[Tensor | int, ...]
         shared = (logits, row_stride, vocab, layout, state.scores, state.floats, state.max_width)
         shared += (space.records, space.record_size)
-        self._scan.launch((space.chunks, width, size), stream, *shared)
+        kernels.scan.launch((space.chunks, width, size), stream, *shared)
 
         # The device is busy from here on, so the rest of the host's work costs nothing on a large step.
+        if width > NARROW:
+            shares = (min(-(-batch.most_candidates // _CANDIDATES), MOST_SHARES.value), size, 1)
+            lists = (layout, state.integers, width, *space.lists)
+            records = (space.records, space.record_size)
+            kernels.prepare.launch(
+                (-(-width // _BEAMS), size, 1), stream,
+                vocab, layout, state.scores, state.integers, state.max_width,
+                *records, width, space.lists[-1],
+            )  # fmt: skip
+            for level in range(LEVELS.value):
+                parents = batch.most_candidates if level else width * space.groups
+                kernels.list_children.launch(
+                    (-(-parents // _PARENTS), size, 1), stream,
+                    level, logits, row_stride, vocab, state.floats, *records, *lists,
+                )  # fmt: skip
+                kernels.rank_children.launch(shares, stream, level, *lists)
         mailbox, blocks = self._mailboxes.take((size, news.FIELDS, width))
         masks = (1, batch.endings.masks, batch.endings.mask_of_beam) if batch.endings else self._no_masks
-        self._select.launch(
+        kernels.select.launch(
             (size, 1, 1), stream, *shared, width, state.integers, state.tokens, state.pool,
-            state.ending_ids, state.ending_ids.shape[1], *masks,
-            space.keys, space.keys_per_request, space.sources, mailbox,
+            state.ending_ids, state.ending_ids.shape[1], *masks, *space.lists, space.sources, mailbox,
         )  # fmt: skip
-        self._advance.launch(
-            (batch.most_steps // self._positions + 1, size, 1), stream,
+        if width > NARROW:
+            kernels.rank_pool.launch(shares, stream, state.pool, state.max_width, *lists)
+        kernels.advance.launch(
+            (batch.most_steps // kernels.positions + 1, size, 1), stream,
             layout, state.integers, space.sources, width, state.table, state.max_width, state.max_len,
         )  # fmt: skip
         return blocks
 
     def check(self) -> None:
         """Compiles the kernels, and raises unless they agree with the torch step on a small search."""
-        width, vocab_size = min(self._max_width, 2), CHUNK.value + 100
+        self._check(min(self._max_width, 2))
+        if self._max_width > NARROW:
+            self._check(NARROW + 1)
+
+    def _check(self, width: int) -> None:
+        vocab_size = CHUNK.value + 100
         ours, reference = (BeamState(1, self._max_width, 3, self._device) for _ in range(2))
         for state in (ours, reference):
             state.reset([(0, SearchOptions(width, width), 1, 2)])
@@ -122,18 +164,31 @@ class TritonStep:
 
 
 class _Workspace:
-    """What the kernels pass to one another: about 2% of the size of float32 logits."""
+    """What the kernels pass to one another: 2% of the size of float32 logits, and 1 KB per candidate."""
 
-    def __init__(self, shape: tuple[int, int, int, int], device: torch.device) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self.shape = (0, 0, 0, 0)
+        self.records = torch.empty(0, dtype=torch.float32, device=device)
+        self._keys = torch.empty(0, dtype=torch.int64, device=device)
+        self._sizes, self.sources = (torch.empty(0, dtype=torch.int32, device=device) for _ in range(2))
+
+    def fit(self, shape: tuple[int, int, int, int]) -> None:
         self.shape = shape
         size, width, vocab, candidates = shape
         self.chunks = -(-vocab // CHUNK.value)
+        self.groups = 1 << ((self.chunks - 1) // FAN.value).bit_length()
         # Whole cache lines, so that the scan never writes part of one for a tile.
         self.record_size = -(-(self.chunks * (FAN.value + 2) + TERMS.value) // 32) * 32
-        self.keys_per_request = candidates + max(candidates * FAN.value, width * self.chunks)
-        self.records = torch.empty(size * width * self.record_size, dtype=torch.float32, device=device)
-        self.keys = torch.empty(size * self.keys_per_request, dtype=torch.int64, device=device)
-        self.sources = torch.empty(size * width, dtype=torch.int32, device=device)
+        list_size = max(candidates * FAN.value, width * self.chunks)
+        self.records = _at_least(self.records, size * width * self.record_size)
+        self.sources = _at_least(self.sources, size * width)
+        self._keys = _at_least(self._keys, size * (candidates + 2 * list_size))
+        self._sizes = _at_least(self._sizes, size * SIZES.value)
+        self.lists = (self._keys, candidates, list_size, self._sizes)
+
+
+def _at_least(buffer: Tensor, size: int) -> Tensor:
+    return buffer if buffer.numel() >= size else buffer.new_empty(size)
 
 
 class _Mailboxes:

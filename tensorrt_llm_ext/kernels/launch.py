@@ -6,7 +6,7 @@ and compiles again when a size or an address changes its divisibility.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
+    torch.float8_e4m3fn: "*fp8e4nv",
     torch.int64: "*i64",
     torch.int32: "*i32",
     torch.bool: "*u1",
@@ -24,21 +25,41 @@ POINTER_TYPES = {
 
 
 class Kernel:
-    """Its arguments are int32 values, and tensors whose dtypes never change. The constants come last."""
+    """Its arguments are int32, float32 or tensors, whose dtypes never change. The constants come last."""
 
-    def __init__(self, function: Any, num_warps: int, starts_early: bool = False, **constants: int) -> None:
-        """`starts_early`: it may start while the kernel before it runs, and must wait for that itself."""
+    def __init__(
+        self,
+        function: Any,
+        num_warps: int,
+        starts_early: bool = False,
+        *,
+        num_stages: int = 3,
+        fuses: bool = False,
+        aligned: Collection[str] = (),
+        **constants: int,
+    ) -> None:
+        """`starts_early`: it may start while the kernel before it runs, and must wait for that itself.
+
+        `fuses`: allows fused multiply-adds, which may round one value differently in two places.
+        `aligned`: the arguments whose addresses or values are always multiples of 16.
+        """
         self._function = function
         self._constants = constants
-        # Fused multiply-adds would round a tile's maximum and the same logit differently.
-        self._options = {"num_warps": num_warps, "enable_fp_fusion": False, "launch_pdl": starts_early}
+        self._aligned = aligned
+        self._options = {
+            "num_warps": num_warps,
+            "num_stages": num_stages,
+            "enable_fp_fusion": fuses,
+            "launch_pdl": starts_early,
+        }
         self._compiled: Any = None
 
     def compile(self, arguments: Sequence[Any], target: Any = None) -> Any:
-        types = [POINTER_TYPES[value.dtype] if torch.is_tensor(value) else "i32" for value in arguments]
-        types += ["constexpr"] * len(self._constants)
-        signature = dict(zip(self._function.arg_names, types, strict=True))
-        return triton.compile(ASTSource(self._function, signature, self._constants), target, self._options)
+        names = self._function.arg_names
+        types = [*map(_type, arguments), *["constexpr"] * len(self._constants)]
+        hints = {(names.index(name),): [["tt.divisibility", 16]] for name in self._aligned}
+        source = ASTSource(self._function, dict(zip(names, types, strict=True)), self._constants, hints)
+        return triton.compile(source, target, self._options)
 
     def launch(self, grid: tuple[int, int, int], stream: int | None, *arguments: Any) -> None:
         """Without a stream it runs on the CPU, under `TRITON_INTERPRET=1`."""
@@ -51,3 +72,14 @@ class Kernel:
         run = kernel.run  # loads `kernel.function` on first use
         hooks = (None, None, None)
         run(*grid, stream, kernel.function, kernel.packed_metadata, *hooks, *arguments, *self._constants)
+
+
+def can_start_early(device: torch.device) -> bool:
+    """Programmatic dependent launch, from Hopper on, closes the gaps between kernels."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
+def _type(argument: Any) -> str:
+    if torch.is_tensor(argument):
+        return POINTER_TYPES[argument.dtype]
+    return "fp32" if isinstance(argument, float) else "i32"

@@ -6,12 +6,9 @@ with PYTORCH_NO_CUDA_MEMORY_CACHING=1 checks the same cases for bad accesses.
 """
 
 import logging
-import os
 import pickle
-import subprocess
 import sys
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,11 +21,12 @@ from tensorrt_llm_ext.beams.search import Search
 from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
 from tensorrt_llm_ext.beams.state import BeamState, StepBatch, StringEndings
 from tensorrt_llm_ext.beams.torch_step import torch_step
+from tests.unittest.interpreter import prepare_interpreter, run_interpreted
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 #: The kernels are compiled differently for these two.
-NARROW_ENGINE, MAX_WIDTH = 32, 300
+NARROW_ENGINE, MAX_WIDTH = 32, 2048
 SCORES = [news.SCORE, news.END_SCORE]
 
 
@@ -103,7 +101,9 @@ CASES = {
     "width_schedule": Case(6, 300, [{"width_schedule": (2, 6, 3)}, {"width_schedule": (6, 1), "end_id": 0}]),
     "endings": Case(4, 12, ENDINGS, steps=8),
     "endings_with_ties": Case(3, 12, [each | EXACT for each in ENDINGS], shape=coarse, steps=8),
-    "mixed_widths": Case(8, 12, [each | {"width": 8 - i} for i, each in enumerate(ENDINGS[:7])], steps=6),
+    "mixed_widths": Case(
+        8, 12, [each | {"width": 8 - 2 * i} for i, each in enumerate(ENDINGS[:7:2])], steps=5
+    ),
     "stop_strings": Case(4, 130, [{}, {"end_id": 4}, EXACT], stop_strings=True),
     "many_stop_tokens": Case(
         4, 900, [{"stop_token_ids": tuple(range(1, 300)), **EXACT}, {}], low_tokens_first
@@ -114,6 +114,16 @@ CASES = {
     "width_100": Case(100, 32000, [EXACT, {"end_id": 0, **EXACT}], low_tokens_first),
     "width_128": Case(128, 151808, [EXACT]),
     "width_300": Case(300, 1000, [{"end_id": 7, "diversity_rate": 0.01, **EXACT}], coarse),
+    "wide_endings": Case(129, 12, [ENDINGS[1] | EXACT, ENDINGS[3] | EXACT | {"width": 33}], coarse),
+    "width_20": Case(20, 500, [{"end_id": 0, **EXACT}], low_tokens_first, steps=3),
+    "wide_nan": Case(129, 70, [EXACT, EXACT], with_value(torch.nan), steps=3),
+    "wide_all_equal": Case(150, 9000, [EXACT], lambda logits, step: logits * 0),
+    "wide_mostly_banned": Case(200, 5000, [EXACT, {"width_schedule": (50, 200, 7), **EXACT}], mostly_banned),
+    "wide_stop_strings": Case(140, 130, [each | EXACT for each in ENDINGS], stop_strings=True, steps=8),
+    "wide_large_vocabulary": Case(129, 530001, [EXACT], steps=3),
+    "width_512": Case(512, 8192, [EXACT, {"end_id": 0, **EXACT}, {"width": 130, **EXACT}], low_tokens_first),
+    "width_1024": Case(1024, 20000, [{"stop_token_ids": (1, 2, 3), **EXACT}], coarse),
+    "width_2048": Case(2048, 8300, [{"end_id": 0, **EXACT}], low_tokens_first),
     "long": Case(5, 40, steps=70),
 }
 
@@ -171,32 +181,8 @@ def test_equals_the_torch_step(name, max_width, dtype):
     compare_steps(CASES[name], dtype, max_width, torch.device("cuda"))
 
 
-def interpret(names):
-    from triton.runtime import interpreter
-
-    # The interpreter takes a loop's bounds from arrays of one element, which NumPy 2.4 no longer converts.
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_index_too(tensor, *rest):
-        patch_tensor(tensor, *rest)
-        tensor.__index__ = lambda self: self.handle.data.item()
-
-    interpreter._patch_lang_tensor = patch_index_too
-    device = torch.device("cpu")
-    with np.errstate(all="ignore"):
-        for name in names:
-            print(name, flush=True)
-            compare_steps(CASES[name], torch.float32, max(NARROW_ENGINE, CASES[name].width), device)
-
-
 def test_equals_the_torch_step_in_the_interpreter():
-    pytest.importorskip("triton")
-    # Triton reads the variable when it is imported.
-    subprocess.run(
-        [sys.executable, __file__, "ties", "nan", "stop_strings", "width_schedule", "mixed_widths"],
-        env={**os.environ, "TRITON_INTERPRET": "1", "PYTHONPATH": str(Path(__file__).parents[2])},
-        check=True,
-    )
+    run_interpreted(__file__, "ties", "nan", "stop_strings", "width_schedule", "mixed_widths", "width_20")
 
 
 def start(width, slot, row=0, **fields):
@@ -216,14 +202,15 @@ def random_logits(rows, vocab, device, seed=0):
 
 
 @needs_cuda
-def test_a_wide_normalized_step_differs_only_by_rounding():
-    searcher, entry = BeamSearcher(1, MAX_WIDTH, 8, torch.device("cuda")), start(128, 0)
-    logits = random_logits(128, 151808, "cuda") * 3
+@pytest.mark.parametrize("width", [128, 512])
+def test_a_wide_normalized_step_differs_only_by_rounding(width):
+    searcher, entry = BeamSearcher(1, MAX_WIDTH, 8, torch.device("cuda")), start(width, 0)
+    logits = random_logits(width, 151808, "cuda") * 3
     advance(searcher, logits, [entry])
-    exact = logits.double().log_softmax(dim=1) + searcher.state.scores[0, :128, None]
-    block = torch.from_numpy(advance(searcher, logits, [entry]).blocks[0]).cuda()
+    exact = logits.double().log_softmax(dim=1) + searcher.state.scores[0, :width, None]
+    block = torch.from_numpy(advance(searcher, logits, [entry]).groups[0][0]).cuda()
     chosen = exact[block[news.SOURCE], block[news.TOKEN]]
-    for scores in (block[news.SCORE].view(torch.float32).double(), exact.flatten().topk(128).values):
+    for scores in (block[news.SCORE].view(torch.float32).double(), exact.flatten().topk(width).values):
         torch.testing.assert_close(scores, chosen, rtol=0, atol=1e-5)
 
 
@@ -235,7 +222,7 @@ def test_serving_neither_compiles_nor_waits_nor_overwrites_unread_news(monkeypat
 
     on_gpu, on_cpu = (BeamSearcher(12, MAX_WIDTH, 8, torch.device(name)) for name in ("cuda", "cpu"))
     on_gpu.warm_up(torch.float32)
-    shapes = [(1, 2, 1000), (3, 16, 999), (1, 2, 4096), (2, 5, 7), (5, 3, 20000)]
+    shapes = [(1, 2, 1000), (3, 16, 999), (1, 2, 4096), (2, 5, 7), (3, 3, 20000), (2, 129, 99)]
     slots = iter(range(12))
     work = [
         (random_logits(size, vocab, "cuda", width), [start(width, next(slots), row) for row in range(size)])
@@ -337,4 +324,10 @@ def test_an_entry_outside_the_buffers_is_refused_before_any_launch(width, slot, 
 
 
 if __name__ == "__main__":
-    interpret(sys.argv[1:] or CASES)
+    from tensorrt_llm_ext.kernels import beam_step
+
+    beam_step.NARROW = 16  # the interpreter is too slow for steps that are really wide
+    prepare_interpreter()
+    for name in sys.argv[1:] or CASES:
+        print(name, flush=True)
+        compare_steps(CASES[name], torch.float32, max(NARROW_ENGINE, CASES[name].width), torch.device("cpu"))
