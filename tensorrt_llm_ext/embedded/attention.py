@@ -5,9 +5,11 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,7 +17,11 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..prompts.rows import Rows
+from ..telemetry import counts, warn_once
 from .cache import KvCache
+
+if TYPE_CHECKING:
+    from ..kernels.shared_prompt import SharedPromptAttention
 
 #: Requests attend together, padded to the longest, when their lengths are this short or within a factor of 2.
 _SHORT = 128
@@ -45,26 +51,118 @@ class Span:
 
 
 class PackedAttention:
-    def __init__(self, spans: Sequence[Span], cache: KvCache, device: torch.device) -> None:
-        self._cache = cache
+    def __init__(self, spans: Sequence[Span], cache: KvCache, device: torch.device, kernels: Kernels) -> None:
+        """`spans` are in the order of their groups, so those of beam searches come last."""
+        self._cache, self._spans, self._device, self._kernels = cache, spans, device, kernels
         self.calls = 0
         own_cells = np.concatenate([span.cells[-len(span.tokens) :] for span in spans])
         self._own_cells = torch.from_numpy(own_cells).to(device)
+        self._searches = [span for span in spans if span.group[0] > 1]
+        self._others = _Groups(spans[: len(spans) - len(self._searches)], device)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        """The next layer's attention: [1, heads, tokens, head size] to [1, tokens, heads, head size]."""
+        query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+        keys = self._cache.write(2 * self.calls, self._own_cells, key)
+        values = self._cache.write(2 * self.calls + 1, self._own_cells, value)
+        self.calls += 1
+        first = self._others.tokens
+        pieces = self._others(query[:first], keys, values, scale) if first else []
+        if self._searches:
+            new = query[first:], key[first:], value[first:]
+            if kernel := self._kernels.get(*new):
+                pieces.append(self._paged(kernel, *new, keys, values, scale))
+            else:
+                pieces += self._masked(new[0], keys, values, scale)
+        return torch.cat(pieces)[None]
+
+    @functools.cached_property
+    def _paged(self) -> _PagedBeams:
+        counts["steps.shared_prompt"] += 1
+        return _PagedBeams(self._searches, self._device)
+
+    @functools.cached_property
+    def _masked(self) -> _Groups:
+        return _Groups(self._searches, self._device)
+
+
+class Kernels:
+    """A model's shared-prompt attention, for each shape of layer that it can serve."""
+
+    def __init__(self, can_run: bool) -> None:
+        self._can_run = can_run
+        self._by_shape: dict[tuple[object, ...], SharedPromptAttention | None] = {}
+
+    def get(self, query: Tensor, key: Tensor, value: Tensor) -> SharedPromptAttention | None:
+        """Each is [rows, heads, head size]."""
+        rows, heads, size = query.shape
+        if not self._can_run or value.shape != key.shape or not query.dtype == key.dtype == value.dtype:
+            return None
+        layer = (heads, key.shape[1], size, 1, query.dtype, key.dtype)
+        kernel = self._by_shape.get(layer)
+        if layer not in self._by_shape or (kernel and kernel.max_rows < rows):
+            self._by_shape[layer] = kernel = None
+            try:
+                from ..kernels.shared_prompt import AttentionShape, SharedPromptAttention
+
+                if not (shape := AttentionShape(*layer)).why_unsupported():
+                    self._by_shape[layer] = kernel = SharedPromptAttention(shape, 2 * rows, query.device)
+            except (
+                Exception
+            ) as error:  # Triton's compiler, its C compiler and its driver each raise their own
+                warn_once(f"Beams attend through torch, because the Triton kernel failed: {error!r}")
+        return kernel
+
+
+class _Groups:
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
         groups = [list(group) for _, group in itertools.groupby(spans, key=lambda span: span.group)]
         self._sizes = [sum(len(span.tokens) for span in group) for group in groups]
+        self.tokens = sum(self._sizes)
         self._groups = [
             _PromptPiece(group[0], device) if group[0].visible is None else _Beams(group, device)
             for group in groups
         ]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        """The next layer's attention: [1, heads, tokens, head size] to [1, tokens, heads, head size]."""
-        keys = self._cache.write(2 * self.calls, self._own_cells, key[0].transpose(0, 1))
-        values = self._cache.write(2 * self.calls + 1, self._own_cells, value[0].transpose(0, 1))
-        self.calls += 1
-        queries = query[0].transpose(0, 1).split(self._sizes)
-        pieces = [group(rows, keys, values, scale) for group, rows in zip(self._groups, queries, strict=True)]
-        return torch.cat(pieces)[None]
+    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> list[Tensor]:
+        queries = query.split(self._sizes)
+        return [group(rows, keys, values, scale) for group, rows in zip(self._groups, queries, strict=True)]
+
+
+class _PagedBeams:
+    """Requests of any widths, for shared-prompt attention. To that, each cell is a block of one token."""
+
+    def __init__(self, spans: Sequence[Span], device: torch.device) -> None:
+        from ..kernels.shared_prompt import Beams, PagedCache
+
+        self._requests: list[Beams] = []
+        lengths = [span.positions[0] + 1 for span in spans for _ in span.tokens]
+        cells = np.zeros((len(lengths), max(lengths)), dtype=np.int32)
+        row = 0
+        for span in spans:
+            assert span.visible is not None
+            width, shared = len(span.tokens), int(span.visible.all(axis=0).argmin())
+            own = span.visible[:, shared:].nonzero()[1].reshape(width, -1)
+            cells[row : row + width, :shared] = span.cells[:shared]
+            cells[row : row + width, shared : lengths[row]] = span.cells[shared + own]
+            self._requests.append(Beams(row, width, shared))
+            row += width
+        self._cache = functools.partial(
+            PagedCache,
+            block_offsets=torch.from_numpy(cells).to(device)[:, None].expand(-1, 2, -1),
+            lengths=torch.tensor(lengths, dtype=torch.int32, device=device),
+        )
+
+    def __call__(
+        self, kernel: SharedPromptAttention, query: Tensor, key: Tensor, value: Tensor,
+        keys: Tensor, values: Tensor, scale: float | None,
+    ) -> Tensor:  # fmt: skip
+        """query: [rows, heads, head size], as is the result."""
+        flat_query, key, value = (each.flatten(1).contiguous() for each in (query, key, value))
+        output = torch.empty_like(flat_query)
+        kernel.plan(self._requests)
+        kernel(flat_query, key, value, output, self._cache(keys, values), scale or query.shape[2] ** -0.5)
+        return output.view(query.shape)
 
 
 class _PromptPiece:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from ..prompts.rows import Rows, embed_with_rows
-from .attention import PackedAttention, Span
+from .attention import Kernels, PackedAttention, Span
 from .cache import KvCache
 from .checkpoint import refusal
 from .packed_linear import pack
@@ -47,6 +47,7 @@ class Model:
         self.module = module
         self.device: torch.device = module.device
         self.vocab_size, self.hidden_size = module.get_input_embeddings().weight.shape
+        self._kernels = Kernels(can_run=self.device.type == "cuda")
         module.set_attn_implementation(_IMPLEMENTATION)
         called: set[torch.nn.Module] = set()  # some models only read a layer's weight, which must stay plain
         with contextlib.ExitStack() as hooks:
@@ -73,7 +74,7 @@ class Model:
             inputs = {"inputs_embeds": embed_with_rows(self.module.get_input_embeddings(), token_ids, chunks)}
         rows = torch.tensor(wanted, dtype=torch.int64, device=self.device)
         head = self.module.get_output_embeddings()
-        previous = _attention.set(PackedAttention(spans, cache, self.device))
+        previous = _attention.set(PackedAttention(spans, cache, self.device, self._kernels))
         try:
             with head.register_forward_pre_hook(lambda _, hidden: hidden[0][:, rows]):
                 output = self.module(**inputs, position_ids=position_ids, use_cache=False)
