@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import enum
+import functools
 import math
 import numbers
 import operator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +23,12 @@ IGNORED_WITH_BEAMS = {
     "top_p_reset_ids": (),
     "seed": (),
 }
+MAX_STOP_STRINGS = 1024
+#: Of all a request's stop strings together, in UTF-8.
+MAX_STOP_BYTES = 65_536
+MAX_STOP_TOKEN_IDS = 262_144
+#: Above this many ending tokens, the step reads them from a mask instead of comparing with each.
+MOST_LISTED_ENDINGS = 256
 
 
 class EarlyStopping(enum.IntEnum):
@@ -49,16 +57,23 @@ class SearchOptions:
     #: As `SamplingParams.logprobs`.
     logprobs: int | None = None
     include_prompt: bool = False
+    #: These two say where stop strings are looked for.
+    skip_special_tokens: bool = True
+    min_tokens: int = 0
 
-    @property
+    @functools.cached_property
     def ending_ids(self) -> tuple[int, ...]:
         end = () if self.end_id is None else (self.end_id,)
         return tuple(dict.fromkeys(end + self.stop_token_ids))
 
     @property
+    def listed_ending_ids(self) -> tuple[int, ...]:
+        return self.ending_ids if len(self.ending_ids) <= MOST_LISTED_ENDINGS else ()
+
+    @property
     def candidates_per_beam(self) -> int:
         """Enough that a full set of beams goes on even if every ending token ranks at the top."""
-        return max(2, 1 + len(self.ending_ids))
+        return max(2, 1 + len(self.listed_ending_ids))
 
     def live_width(self, step: int) -> int:
         schedule = self.width_schedule
@@ -78,14 +93,13 @@ def search_options(params: Any) -> SearchOptions:
         if getattr(params, name, None) not in (None, *neutral):
             warn_once(f"{name} has no effect with beam search")
     _check(params)
-    stop_strings = [params.stop] if isinstance(params.stop, str) else params.stop or []
     has_end = not params.ignore_eos and params.end_id is not None and params.end_id >= 0
     return SearchOptions(
         width=beam_width(params),
         returned=params.n,
         end_id=params.end_id if has_end else None,
         stop_token_ids=() if params.ignore_eos else tuple(params.stop_token_ids or ()),
-        stop_strings=tuple(stop_strings),
+        stop_strings=_stop_strings(params.stop),
         length_penalty=float(params.length_penalty or 0),
         early_stopping=EarlyStopping(1 if params.early_stopping is None else min(params.early_stopping, 2)),
         diversity_rate=float(params.beam_search_diversity_rate or 0),
@@ -93,6 +107,8 @@ def search_options(params: Any) -> SearchOptions:
         width_schedule=tuple(params.beam_width_array or ()),
         logprobs=params.logprobs,
         include_prompt=not params.exclude_input_from_output,
+        skip_special_tokens=bool(params.skip_special_tokens),
+        min_tokens=max(0, int(params.min_tokens or 0)),
     )
 
 
@@ -127,11 +143,38 @@ def _check(params: Any) -> None:
         value = getattr(params, name)
         if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= lowest):
             raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
+    if not isinstance(params.min_tokens or 0, numbers.Integral):
+        raise ValueError(f"min_tokens must be an integer, got {params.min_tokens!r}")
+    _check_limit(len(params.stop_token_ids or ()), MAX_STOP_TOKEN_IDS, "stop_token_ids", "ids")
     for name, lowest in (("beam_width_array", 1), ("stop_token_ids", 0)):
         for value in getattr(params, name) or ():
             if not _fits_int32(value, lowest):
                 raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {value!r}")
     if params.end_id is not None and not _fits_int32(params.end_id, -(2**31)):
         raise ValueError(f"end_id must be an integer below 2**31, got {params.end_id!r}")
-    if params.stop == "" or (isinstance(params.stop, list) and "" in params.stop):
-        raise ValueError("stop must not hold an empty string: every text contains it")
+
+
+def _stop_strings(stop: object) -> tuple[str, ...]:
+    strings = (
+        ()
+        if stop is None
+        else tuple(stop)
+        if isinstance(stop, Iterable) and not isinstance(stop, str)
+        else (stop,)
+    )
+    _check_limit(len(strings), MAX_STOP_STRINGS, "stop", "strings")
+    for string in strings:
+        if not isinstance(string, str):
+            raise ValueError(f"stop must hold strings, got {type(string).__name__}")
+        if not string:
+            raise ValueError("stop must not hold an empty string: every text contains it")
+    try:
+        _check_limit(len("".join(strings).encode()), MAX_STOP_BYTES, "stop", "bytes in all")
+    except UnicodeEncodeError as error:
+        raise ValueError(f"stop must hold valid Unicode: {error.reason}") from None
+    return strings
+
+
+def _check_limit(count: int, limit: int, name: str, unit: str) -> None:
+    if count > limit:
+        raise ValueError(f"{name} holds {count:,} {unit}, and the limit with beam search is {limit:,}")

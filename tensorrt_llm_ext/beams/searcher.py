@@ -15,7 +15,7 @@ from ..vocabulary import Vocabulary
 from . import news
 from .search import Search
 from .state import BeamState, StepBatch, StringEndings
-from .stop_strings import MaskKey, ending_mask
+from .stop_strings import EndingMasks, MaskKey
 from .torch_step import torch_step
 
 if TYPE_CHECKING:
@@ -86,7 +86,8 @@ class _Group(NamedTuple):
     width: int
     layout: torch.Tensor
     most_candidates: int
-    has_stop_strings: bool
+    needs_masks: bool
+    has_many_endings: bool
 
 
 class _Plan(NamedTuple):
@@ -112,6 +113,7 @@ class BeamSearcher:
     ) -> None:
         self.state = BeamState(slots, max_width, max_len, device)
         self.vocabulary = vocabulary
+        self._masks = EndingMasks(device)
         self._plans: dict[int, _Plan] = {}  # by the first entry's width
         self._triton_steps: dict[torch.dtype, TritonStep | None] = {}
 
@@ -155,10 +157,11 @@ class BeamSearcher:
         found: list[Any] = []
         for group in plan.groups:
             batch = StepBatch(group.width, group.layout, max(steps), group.most_candidates)
-            if group.has_stop_strings:
+            if group.needs_masks:
                 members = [searches[index] for index in group.members]
                 batch.endings = self._string_endings(members, group.width, vocab_size)
-            if triton_step is not None and triton_step.takes(logits, batch):
+                batch.has_many_endings = group.has_many_endings
+            if triton_step is not None and not group.has_many_endings and triton_step.takes(logits, batch):
                 found.append(triton_step(self.state, logits, batch))
             else:
                 found.append(to_host(torch_step(self.state, logits, batch)))
@@ -194,7 +197,8 @@ class BeamSearcher:
         live_widths = [each.live_width(step) for each, step in zip(options, steps, strict=True)]
         groups: list[_Group] = []
         places = [(0, 0, 0)] * len(entries)
-        for members in _similar_widths(widths):
+        many_endings = [bool(search.masked_endings) for search in searches]
+        for members in _similar_widths(widths, apart=many_endings):
             for place, index in enumerate(members):
                 places[index] = (len(groups), place, widths[index])
             layout = [[column[index] for index in members] for column in (slots, rows, live_widths)]
@@ -203,7 +207,8 @@ class BeamSearcher:
                 width=max(widths[index] for index in members),
                 layout=upload(np.array(layout, dtype=np.int32), state.device),
                 most_candidates=max(widths[index] * searches[index].candidates_per_beam for index in members),
-                has_stop_strings=any(searches[index].stop_strings for index in members),
+                needs_masks=any(searches[index].needs_masks for index in members),
+                has_many_endings=many_endings[members[0]],
             )
             groups.append(group)
         ends = (row + (width if step else 1) for row, width, step in zip(rows, widths, steps, strict=True))
@@ -229,20 +234,24 @@ class BeamSearcher:
 
     def _string_endings(self, searches: Sequence[Search], width: int, vocab_size: int) -> StringEndings:
         indices: dict[MaskKey, int] = {}
-        keys = (search.stop_strings.mask_keys() if search.stop_strings else [] for search in searches)
+        keys = (search.mask_keys() if search.needs_masks else [] for search in searches)
         mask_of_beam = [
             _padded([indices.setdefault(key, len(indices)) for key in each], width, -1) for each in keys
         ]
         device = self.state.device
-        masks = [ending_mask(self.vocabulary, key, vocab_size, device) for key in indices]
+        masks = [self._masks.get(self.vocabulary, key, vocab_size) for key in indices]
         return StringEndings(torch.stack(masks), to_device(mask_of_beam, torch.int32, device))
 
 
-def _similar_widths(widths: Sequence[int]) -> Iterable[list[int]]:
-    """Indices, in groups of widths up to 8, 32, 128 and so on, so that padding at most quadruples one."""
-    groups: dict[int, list[int]] = {}
+def _similar_widths(widths: Sequence[int], apart: Sequence[bool] = ()) -> Iterable[list[int]]:
+    """Indices, in groups of widths up to 8, 32, 128 and so on, so that padding at most quadruples one.
+
+    Those that `apart` flags share no group with the others.
+    """
+    groups: dict[tuple[int, bool], list[int]] = {}
     for index, width in enumerate(widths):
-        groups.setdefault(((width - 1) | 7).bit_length() // 2, []).append(index)
+        size = ((width - 1) | 7).bit_length() // 2
+        groups.setdefault((size, bool(apart) and apart[index]), []).append(index)
     return groups.values()
 
 

@@ -38,6 +38,8 @@ class StepBatch:
     most_steps: int
     most_candidates: int
     endings: StringEndings | None = None
+    #: Whether `endings` holds the requests' ending tokens too, since they are too many to list.
+    has_many_endings: bool = False
 
 
 class BeamState:
@@ -63,13 +65,13 @@ class BeamState:
     def reset(self, requests: list[tuple[int, SearchOptions, int, int]]) -> None:
         """Starts searches, each given as (slot, options, prompt length, most new tokens)."""
         capacity = self.ending_ids.shape[1]
-        if (needed := max(len(options.ending_ids) for _, options, _, _ in requests)) > capacity:
+        if (needed := max(len(options.listed_ending_ids) for _, options, _, _ in requests)) > capacity:
             self.ending_ids = torch.nn.functional.pad(self.ending_ids, (0, needed - capacity), value=-1)
             capacity = needed
         integers, floats = [], []
         for slot, options, prompt_len, max_new_tokens in requests:
             settings = [options.early_stopping, options.candidates_per_beam, options.normalize, options.width]
-            ending_ids = [*options.ending_ids, *[-1] * (capacity - len(options.ending_ids))]
+            ending_ids = [*options.listed_ending_ids, *[-1] * (capacity - len(options.listed_ending_ids))]
             integers.append([slot, 0, prompt_len, max_new_tokens, *map(int, settings), *ending_ids])
             floats.append([options.length_penalty, options.diversity_rate, 1 / options.temperature])
         packed = to_device(integers, torch.int32, self.device)  # [requests, 1 + INTEGERS + capacity]

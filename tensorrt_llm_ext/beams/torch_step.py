@@ -32,6 +32,13 @@ def torch_step(state: BeamState, logits: Tensor, batch: StepBatch) -> Tensor:
 
     # 2. Keep the best candidates. The diversity term changes their order, not their scores.
     ranking = scores + (floats[:, columns.DIVERSITY_RATE, None] * beams)[:, :, None]
+    if batch.has_many_endings and batch.endings is not None:
+        # Only the best can enter the pool. Without the other endings, two candidates a beam are enough.
+        useless = batch.endings.masks[batch.endings.mask_of_beam.long()]  # [batch, width, vocab]
+        best, flat = _stable_top(ranking.flatten(1), width), useless.flatten(1)
+        flat.scatter_(1, best, flat.gather(1, best) & (beams >= live_widths[:, None]))
+        for values in (ranking, scores):
+            values.masked_fill_(useless, -torch.inf)
     chosen = _stable_top(ranking.flatten(1), batch.most_candidates)  # [batch, candidates]
     ranks = torch.arange(chosen.shape[1], device=logits.device)
     sources, tokens = chosen // vocab, chosen % vocab

@@ -17,7 +17,8 @@ class Path(NamedTuple):
     tokens: list[int]
     #: The beam whose logits each token was chosen from.
     sources: list[int]
-    log_probs: list[float]
+    #: The sum of the log-probabilities up to each token.
+    totals: list[float]
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Hypothesis:
             tokens.append(step.item(news.TOKEN, beam))
             sources.append(step.item(news.SOURCE, beam))
             totals.append(step.view(np.float32).item(news.SCORE, beam))
-        return Path(tokens[::-1], sources[::-1], np.diff([0.0, *totals[::-1]]).tolist())
+        return Path(tokens[::-1], sources[::-1], totals[::-1])
 
 
 class Trellis:
@@ -54,6 +55,11 @@ class Trellis:
         #: The best finished hypotheses, best first.
         self.pool: list[Hypothesis] = []
         self._histories = np.zeros((options.width, 0), dtype=np.int32)
+        self._shared = Path([], [], [])
+        #: Per step, the beams that some hypothesis descends from, each with its number of heirs; and the
+        #: (step, beam) at which each hypothesis joins them. Kept only for streams.
+        self._heirs: list[dict[int, int]] = []
+        self._tips: list[tuple[int, int]] = []
 
     def append(self, step: np.ndarray, some_ended: bool) -> None:
         self.steps.append(step)
@@ -90,13 +96,37 @@ class Trellis:
         """Finished and live hypotheses together, best first."""
         return _ranked(self.pool + self.live())
 
-    def shared_prefix(self) -> list[int]:
-        """The first tokens that all live and finished hypotheses share. No later step can change those."""
-        live = self.histories()[self._alive()]
-        agreed = (live == live[0]).all(axis=0)  # [steps]
-        for hypothesis in self.pool:
-            agreed[: hypothesis.length] &= live[0, : hypothesis.length] == hypothesis.path.tokens
-        return live[0, : None if agreed.all() else agreed.argmin()].tolist()
+    def shared_prefix(self) -> Path:
+        """The first tokens that all live and finished hypotheses share. No later step can change those.
+
+        It grows in place, at a cost in line with the steps since the last call.
+        """
+        steps, shared = self.steps, self._shared
+        self._heirs += [{} for _ in range(len(steps) - len(self._heirs))]
+        tips = [(len(steps) - 1, beam) for beam in np.flatnonzero(self._alive()).tolist()]
+        tips += [(hypothesis.length - 2, hypothesis.last_source) for hypothesis in self.pool]
+        for change, some in ((1, tips), (-1, self._tips)):
+            for step, beam in some:
+                self._count_heir(step, beam, change)
+        self._tips = tips
+        limit = min((hypothesis.length - 1 for hypothesis in self.pool), default=len(steps))
+        while (step := len(shared.tokens)) < limit and len(self._heirs[step]) == 1:
+            (beam,) = self._heirs[step]
+            shared.tokens.append(steps[step].item(news.TOKEN, beam))
+            shared.sources.append(steps[step].item(news.SOURCE, beam))
+            shared.totals.append(steps[step].view(np.float32).item(news.SCORE, beam))
+        return shared
+
+    def _count_heir(self, step: int, beam: int, change: int) -> None:
+        """A beam that gains its first heir, or loses its last, changes its source's count in turn."""
+        while step >= 0:
+            heirs = self._heirs[step]
+            before = heirs.pop(beam, 0)
+            if after := before + change:
+                heirs[beam] = after
+            if before and after:
+                return
+            step, beam = step - 1, self.steps[step].item(news.SOURCE, beam)
 
     def _alive(self) -> np.ndarray:
         return self.steps[-1][news.SCORE].view(np.float32) > -np.inf

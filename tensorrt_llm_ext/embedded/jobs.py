@@ -12,6 +12,7 @@ from torch import Tensor
 from ..beams.news import Ending
 from ..beams.options import search_options
 from ..beams.search import BeamOutput, Search
+from ..beams.stop_strings import StopStrings, Text
 from ..processors.chain import Chain
 from ..processors.plan import Plan
 from ..prompts.rows import Rows
@@ -141,10 +142,10 @@ class SingleJob(Job):
         self.chain = request.chain(vocabulary)
         self._random = None if is_greedy(params) else sampling.generator(params.seed, index)
         self._scored = is_scored(params)
-        self._stop_strings = [string.encode() for string in stop_strings(params)]
-        self._pieces = vocabulary.pieces if vocabulary and self._stop_strings else []
-        self._held_back = max(map(len, self._stop_strings), default=1) - 1
-        self._tail = b""
+        self._text: Text | None = None
+        if vocabulary and (strings := stop_strings(params)):
+            waiting = max(0, params.min_tokens or 0)
+            self._text = Text(StopStrings(strings, vocabulary, params.skip_special_tokens, waiting))
         self._tokens: list[int] = []
         self._positions: list[sampling.Position] = []
         self._ending = Ending.NONE
@@ -183,11 +184,7 @@ class SingleJob(Job):
             return Ending.LENGTH
         if token in (params.stop_token_ids or ()) and not params.ignore_eos:
             return Ending.TOKEN
-        if token < len(self._pieces):
-            self._tail = self._tail[-self._held_back - 1 :] + self._pieces[token]
-            if any(string in self._tail for string in self._stop_strings):
-                return Ending.STRING
-        return Ending.NONE
+        return Ending.STRING if self._text is not None and self._text.append(token) else Ending.NONE
 
     @property
     def steps(self) -> int:
@@ -201,8 +198,7 @@ class SingleJob(Job):
         return [self._output(self.steps)]
 
     def settled(self) -> list[BeamOutput]:
-        # A stop string is cut from the output with the tokens that began it, so those can't be sent yet.
-        return [self._output(max(0, self.steps - self._held_back))]
+        return [self._output(self.steps if self._text is None else self._text.decided())]
 
     def _output(self, length: int) -> BeamOutput:
         tokens, positions = self._tokens[:length], self._positions[:length]

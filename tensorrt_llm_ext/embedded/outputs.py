@@ -72,7 +72,7 @@ def fill(output: CompletionOutput, found: BeamOutput, job: Job, tokenizer: Any, 
     output._seen = (len(output.text), len(output.token_ids), len(output.logprobs))
     output.token_ids = list(found.token_ids)
     output.cumulative_logprob = found.cumulative_logprob if is_scored(params) else None
-    output.logprobs = as_logprobs(found.logprobs or [])
+    output.logprobs = output.logprobs + as_logprobs((found.logprobs or [])[len(output.logprobs) :])
     if job.finished:
         output.finish_reason = _FINISH_REASONS[found.ending]
         _cut_tokens(output, found.ending, job, tokenizer)
@@ -84,7 +84,8 @@ def fill(output: CompletionOutput, found: BeamOutput, job: Job, tokenizer: Any, 
         words = [token for token in prompt if token < vocab_size]  # an embedded position has no text
         output.text = _decode(words + output.token_ids, job, tokenizer)
         if job.finished:
-            _cut_text(output, job, len(_decode(words, job, tokenizer)))
+            kept = words + output.token_ids[: max(0, params.min_tokens or 0)]
+            _cut_text(output, job, len(_decode(kept, job, tokenizer)))
         else:
             output.text = output.text.rstrip("\N{REPLACEMENT CHARACTER}")  # its other bytes may yet come
     output.token_ids = prompt + output.token_ids

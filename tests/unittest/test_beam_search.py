@@ -1,5 +1,6 @@
 """The core's search against `transformers`, on logits that are a seeded function of the history."""
 
+import dataclasses
 import functools
 import itertools
 import pickle
@@ -155,11 +156,54 @@ def test_table_and_settled_prefix_follow_the_histories(batch):
             for row, history in zip(table, histories_of(search), strict=True):
                 assert row[: len(PROMPT)] == [0] * len(PROMPT)
                 assert [cache[slot][step][row[len(PROMPT) + step]] for step in range(steps)] == history
-            prefixes.setdefault(slot, []).append(search.prefix(search.settled_length()).token_ids)
+            if (steps + slot) % 3:  # a stream may miss steps
+                columns = zip(*(each.path.tokens for each in search.trellis.best_so_far()), strict=False)
+                shared = list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))
+                assert search.settled_length() == len(shared)
+                prefixes.setdefault(slot, []).append(prefix := search.prefix(len(shared)))
+                assert search.prefix(len(shared), 1).logprobs == prefix.logprobs[1:]
 
     for slot, search in enumerate(run(batch, after_step=check)):
         for prefix, output in itertools.product(prefixes.get(slot, []), search.outputs()):
-            assert output.token_ids[: len(prefix)] == prefix
+            length = len(prefix.token_ids)
+            assert (output.token_ids[:length], output.logprobs[:length]) == (
+                prefix.token_ids,
+                prefix.logprobs,
+            )
+            total = sum(
+                entry[token][0] for entry, token in zip(prefix.logprobs, prefix.token_ids, strict=True)
+            )
+            assert prefix.cumulative_logprob == pytest.approx(total)
+
+
+def test_a_stream_works_out_each_position_once(monkeypatch):
+    worked_out, position = [], Search._position
+    monkeypatch.setattr(Search, "_position", lambda *args: worked_out.append(args[2]) or position(*args))
+
+    def stream(searcher, entries):
+        if not (search := entries[0].search).done:
+            search.prefix(search.settled_length())
+
+    run([(0, SearchOptions(2, 2, logprobs=20), 36)], after_step=stream)
+    assert worked_out == list(range(len(worked_out))) and len(worked_out) > 20
+
+
+@seeded(max_examples=30)
+@given(
+    st.lists(cases(), min_size=1, max_size=3),
+    st.sets(st.integers(0, VOCAB - 1), max_size=VOCAB - 2),
+    st.booleans(),
+)
+def test_many_stop_tokens_give_what_a_list_of_them_gives(batch, stops, narrows):
+    """Ids outside the vocabulary make them many, and end nothing."""
+    seed, options, max_tokens = batch[0]
+    options = dataclasses.replace(options, width_schedule=(options.width, 1, 2) if narrows else ())
+    few, many = (
+        run([(seed, dataclasses.replace(options, stop_token_ids=ids), max_tokens), *batch[1:]])
+        for ids in (tuple(stops), (*stops, *range(VOCAB, VOCAB + 300)))
+    )
+    assert many[0].masked_endings and many[0].candidates_per_beam == 2
+    assert [search.outputs() for search in many] == [search.outputs() for search in few]
 
 
 def test_ties_go_to_the_lower_beam_and_token():
