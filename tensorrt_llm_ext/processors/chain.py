@@ -100,7 +100,8 @@ class Chain:
             live = self.live_beams = len(fields[news.SCORE]) - fields[news.SCORE].count(_MINUS_INFINITY_BITS)
             endings = zip(fields[news.END_SOURCE], fields[news.END_KIND], strict=True)
             ended = [source for source, kind in endings if kind == news.Ending.TOKEN]
-            self._moves.append(Move(fields[news.TOKEN][:live], fields[news.SOURCE][:live], ended))
+            scores = step[news.SCORE, :live].view("float32").tolist()
+            self._moves.append(Move(fields[news.TOKEN][:live], fields[news.SOURCE][:live], ended, scores))
             self.length += 1
 
     def _context(self, edits: Edits) -> Context:

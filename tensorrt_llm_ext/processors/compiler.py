@@ -12,11 +12,15 @@ from typing import Any, NamedTuple
 
 from ..telemetry import logger
 from ..vocabulary import Vocabulary
-from . import schemas
-from .libraries import Lexicon, Library, Program, Source, Syntax
+from . import layouts, schemas
+from .libraries import Lexicon, Library, Matcher, Program, Reach, Source, Syntax
+from .masks import Masks
+from .regex_states import RegexStates
 from .trial import Trials
 
 _KEPT = 64
+#: Loaded, a program takes many times its size.
+_KEPT_LARGE, _LARGE_BYTES = 8, 1 << 20
 #: Clients retry, but a limit on time may have been met only because the machine was busy.
 _REFUSALS_LAST_S = 60
 _MOST_PATHS = 20
@@ -29,8 +33,17 @@ class Spec(NamedTuple):
     backend: str | None = None
 
 
+class Loaded(NamedTuple):
+    #: At the grammar's start, to be copied.
+    start: Matcher
+    reach: Reach
+    regex_states: RegexStates | None
+    #: Whether it is JSON with a choice of white space.
+    has_layouts: bool
+
+
 class Compiler:
-    """Any thread may call it."""
+    """Any thread may compile and load."""
 
     def __init__(self, tokenizer: Any) -> None:
         pieces, end_id = list(Vocabulary(tokenizer).pieces), tokenizer.eos_token_id
@@ -42,8 +55,10 @@ class Compiler:
         self.lexicon = Lexicon(
             pieces, frozenset(added), frozenset(special), end_id, backend.to_str() if backend else None
         )
-        #: A matcher at a program's start, to be copied.
-        self.start = functools.lru_cache(_KEPT)(self.lexicon.load)
+        self.masks = Masks()
+        self._longest_token = max(map(len, pieces))
+        self.alike_tokens: list[layouts.Alike] = []
+        self._small, self._large = (functools.lru_cache(count)(self._load) for count in (_KEPT, _KEPT_LARGE))
         self._trials = Trials(self.lexicon)
         self._lock = threading.Lock()
         #: The most recently used last. A refusal is its reason and its time.
@@ -69,6 +84,18 @@ class Compiler:
             return outcome
         raise ValueError(outcome[0])
 
+    def load(self, spec: Spec, program: Program, reach: Reach) -> Loaded:
+        return (self._large if len(program.code) > _LARGE_BYTES else self._small)(spec, program, reach)
+
+    def _load(self, spec: Spec, program: Program, reach: Reach) -> Loaded:
+        # xgrammar shares masks among states by itself, and reads a pattern in its own way.
+        has_states = (spec.syntax, program.library) == ("regex", "llguidance")
+        if (has_layouts := spec.syntax in ("json", "any json")) and not self.alike_tokens:
+            self.alike_tokens = layouts.alike_tokens(self.lexicon.pieces)
+        start = self.lexicon.load(program, reach)
+        states = RegexStates(spec.text, self._longest_token) if has_states else None
+        return Loaded(start, reach, states, has_layouts)
+
     def _compile(self, spec: Spec) -> Program:
         is_schema = spec.syntax in ("json", "compact json")
         is_strict = is_schema and schemas.is_strict(spec.text)
@@ -91,10 +118,11 @@ class Compiler:
             if is_strict:
                 raise ValueError(f"{fault}, and the schema is strict")
             logger.warning('In a JSON schema, %s. With "%s": true it is refused.', fault, schemas.STRICT)
-        if source[:2] == ("llguidance", "ebnf"):
+        if source.library != wanted[0]:
+            greedy = " There a rule without recursion is greedy, so some texts may be out of reach."
             logger.warning(
-                "xgrammar is missing or refuses an EBNF grammar, which llguidance now runs. There a rule "
-                "without recursion takes all the text that it can, so some texts may be out of reach."
+                "%s is missing or can't compile a constraint, which runs on %s instead.%s",
+                *(wanted[0], source.library, greedy if spec.syntax == "ebnf" else ""),
             )
         return program
 

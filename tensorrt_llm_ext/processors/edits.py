@@ -12,6 +12,9 @@ _BANNED = -torch.inf
 _KERNELS_PER_UPLOAD = 4
 #: uint8 [256 × 8]: per byte value, eight booleans that say which of its bits are clear.
 _CLEAR_BITS = 1 - np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little")
+#: uint32 [256, 8]: the same, as words of ones for the bits that are set.
+_KEPT_WORDS = _CLEAR_BITS.reshape(256, 8).astype(np.uint32) - np.uint32(1)
+_BANNED_WORD = np.float32(_BANNED).view(np.uint32)
 
 
 def is_host_float32(logits: torch.Tensor) -> bool:
@@ -74,7 +77,9 @@ class Edits:
             self._flush_places_on_host(self._on_host)
         elif self._bans or self._additions or self._scalings or self._kept:
             self._flush_places(self.logits.view(-1))
-        if self._bitmasks:
+        if self._bitmasks and self._on_host is not None:
+            self._flush_bitmasks_on_host(self._on_host.view(np.uint32))
+        elif self._bitmasks:
             self._flush_bitmasks()
         self._clear()
 
@@ -114,6 +119,14 @@ class Edits:
             scores = flat[places]
             logits[rows.start : rows.stop] = _BANNED
             flat[places] = scores
+
+    def _flush_bitmasks_on_host(self, words: np.ndarray) -> None:
+        """On the floats' bits: a choice per token would cost a CPU a wrong guess at every other one."""
+        for rows, bitmask in self._bitmasks:
+            for row, bits in zip(words[rows.start : rows.stop], bitmask, strict=True):
+                row ^= _BANNED_WORD
+                row &= _KEPT_WORDS.take(bits, axis=0, mode="clip").ravel()[: len(row)]
+                row ^= _BANNED_WORD
 
     def _flush_bitmasks(self) -> None:
         rows, bitmasks = zip(*self._bitmasks, strict=True)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from . import schemas
 from .compiler import Spec, compiler_for
 from .libraries import Program, Reach, reach_of
-from .matching import Matching
+from .matching import Matching, MatchingBeams
 from .rule import Context, Recipe, Rule
 
 MAX_CHARACTERS = 1_000_000
@@ -32,13 +32,8 @@ class Constraint(Recipe):
         self._reach: Reach = reach_of(spec.syntax, False)
 
     def tokenized(self, tokenizer: Any) -> Constraint:
-        if self._program is not None:
-            return self
         compiled = copy.copy(self)
-        try:
-            compiled._program = compiler_for(tokenizer).program(self._spec)
-        except ValueError as error:
-            raise ValueError(f"{self.name}: {error}") from None
+        compiled._program = self._compiled(tokenizer)
         return compiled
 
     def loaded(self, tokenizer: Any, shows_special_tokens: bool) -> Constraint:
@@ -46,15 +41,21 @@ class Constraint(Recipe):
 
         A special token is text if the answer shows it. To TensorRT-LLM's xgrammar it always is.
         """
-        ready = copy.copy(self.tokenized(tokenizer))
+        ready = self.tokenized(tokenizer)
         ready._reach = reach_of(self._spec.syntax, shows_special_tokens or self._spec.backend == "xgrammar")
-        compiler_for(tokenizer).start(ready._program, ready._reach)
+        compiler_for(tokenizer).load(self._spec, ready._compiled(tokenizer), ready._reach)
         return ready
 
     def bind(self, context: Context) -> Rule:
         compiler = compiler_for(context.tokenizer)
-        start = compiler.start(self.tokenized(context.tokenizer)._program, self._reach)
-        return Matching(start, compiler.lexicon, self._reach, context)
+        grammar = compiler.load(self._spec, self._compiled(context.tokenizer), self._reach)
+        return (MatchingBeams if context.beam_width > 1 else Matching)(grammar, compiler, context)
+
+    def _compiled(self, tokenizer: Any) -> Program:
+        try:
+            return self._program or compiler_for(tokenizer).program(self._spec)
+        except ValueError as error:
+            raise ValueError(f"{self.name}: {error}") from None
 
 
 class Regex(Constraint):

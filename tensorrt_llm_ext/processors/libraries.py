@@ -190,7 +190,7 @@ def reach_of(syntax: Syntax, shows_special_tokens: bool) -> Reach:
 def brief(reason: str) -> str:
     """Without the place in the library's own code, its backtrace and state, or most of a quoted grammar."""
     reason = re.sub(
-        r"^\[[\d:]+\] \S+:\d+: ", "", re.split(r"\n\s*(?:stack backtrace|0: |<state>)", reason)[0]
+        r"^\[[\d:]+\] \S+:\d+: ", "", re.split(r"\n\s*(?:stack backtrace|0: |<state>|<backtrace>)", reason)[0]
     ).strip()
     half = _LONGEST_REASON // 2
     return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"
@@ -243,8 +243,8 @@ class _Llguidance:
         return _Llguidance(self.native.deep_copy())
 
     def accept(self, token: int) -> bool:
-        accepted = self.native.try_consume_tokens([token])
-        self._raise_if_broken()
+        if not (accepted := self.native.try_consume_tokens([token])):
+            self._raise_if_broken()
         return bool(accepted)
 
     def roll_back(self, count: int) -> bool:

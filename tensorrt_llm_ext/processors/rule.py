@@ -67,6 +67,8 @@ class Move(NamedTuple):
     sources: list[int]
     #: The beams that took an ending token in this step.
     ended: Sequence[int] = ()
+    #: Under beams, each one's score so far.
+    scores: Sequence[float] = ()
 
 
 class Rule(abc.ABC):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import urllib.parse
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,8 +15,11 @@ Node = dict[str, Any]
 #: At a schema's root: refuse it unless every keyword is enforced.
 STRICT = "x-strict"
 
-_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
-_HOLD_DATA = {"const", "enum", "default", "examples"}
+_HOLD_NAMED_SCHEMAS = {"properties", "patternProperties"}
+_HOLD_SCHEMAS = {
+    *("anyOf", "oneOf", "allOf", "additionalProperties", "unevaluatedProperties", "propertyNames"),
+    *("items", "prefixItems", "additionalItems", "unevaluatedItems"),
+}
 _METACHARACTER = r"[][\\.^$|?*+(){}]"
 _WORD = rf"(?:(?!{_METACHARACTER}).|\\\W)+"
 _LIST_OF_WORDS = re.compile(rf"\^(?:({_WORD})|\((?:\?:)?({_WORD}(?:\|{_WORD})*)\))\$")
@@ -106,21 +110,33 @@ def _ignored_by_xgrammar(node: Node) -> set[str]:
 
 
 def _walk(schema: object) -> Iterator[tuple[str, Node]]:
-    """Every schema within, with its path. Changes that the caller makes to one are followed."""
-    pending = [("#", schema)]
+    """Every schema that it uses, with its path. Changes that the caller makes to one are followed."""
+    pending, seen = [("#", schema)], set()
     while pending:
         path, node = pending.pop()
         children: list[tuple[str, object]] = []
         if isinstance(node, list):
             children = [(f"{path}/{index}", child) for index, child in enumerate(node)]
-        elif isinstance(node, dict):
+        elif isinstance(node, dict) and path not in seen:
+            seen.add(path)
             yield path, node
             for word, child in node.items():
                 if word in _HOLD_NAMED_SCHEMAS:
                     children += [(f"{path}/{word}/{name}", one) for name, one in _named(node, word).items()]
-                elif word not in _HOLD_DATA:
+                elif word in _HOLD_SCHEMAS:
                     children.append((f"{path}/{word}", child))
+                elif word == "$ref" and str(child) not in seen:
+                    children.append((str(child), _target(child, schema)))
         pending += reversed(children)
+
+
+def _target(reference: object, root: object) -> Node:
+    """Empty unless the reference is a path through the root's objects."""
+    origin, *steps = urllib.parse.unquote(str(reference)).split("/")
+    node = root if origin == "#" and isinstance(root, dict) else {}
+    for step in steps:
+        node = _named(node, step.replace("~1", "/").replace("~0", "~"))
+    return node
 
 
 def _named(node: Node, keyword: str) -> Node:
@@ -131,11 +147,11 @@ def _required(node: Node) -> set[str]:
     return set(map(str, node["required"])) if isinstance(node.get("required"), list) else set()
 
 
-def _list_property_names(node: Node, root: Any) -> None:
+def _list_property_names(node: Node, root: object) -> None:
     """Keys from an enum, which llguidance would ignore, become a pattern."""
     names = _named(node, "propertyNames")
-    if reference := re.fullmatch(r"#/(\$defs|definitions)/([^/]+)", str(names.get("$ref"))):
-        names = _named(_named(root, reference[1]), reference[2])
+    if "$ref" in names:
+        names = _target(names["$ref"], root)
     words = names.get("enum")
     if isinstance(words, list) and words and not node.keys() & {"properties", "patternProperties"}:
         pattern = "|".join(re.sub(_METACHARACTER, r"\\\g<0>", str(word)) for word in words)

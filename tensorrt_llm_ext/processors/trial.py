@@ -19,8 +19,12 @@ from .libraries import Lexicon, Program, Source
 from .unused import torch, transformers
 
 SECONDS_VARIABLE = "TLLM_EXT_COMPILE_SECONDS"
-DEFAULT_SECONDS = 3.5
+DEFAULT_SECONDS = 3.0
+#: What a second library gets when the first has used the time up.
+_LAST_CHANCE_S = 0.5
 MAX_MEMORY = 2 << 30
+#: Every request carries its program to every rank.
+MAX_PROGRAM_BYTES = 16 << 20
 _MOST_PROCESSES = 4
 #: Idle threads and their heaps would count against the memory.
 _LEAN = {"MALLOC_ARENA_MAX": "4", "OPENBLAS_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
@@ -40,9 +44,7 @@ class Trials:
         with self._turns:
             deadline = time.monotonic() + seconds
             for index, source in enumerate(sources):
-                left = deadline - time.monotonic() if index else seconds
-                if left <= 0:
-                    break
+                left = max(deadline - time.monotonic(), _LAST_CHANCE_S) if index else seconds
                 outcome = self._try(source, left, seconds)
                 if isinstance(outcome, Program):
                     return source, outcome
@@ -70,7 +72,11 @@ class Trials:
             }
             return f"{source.library} {causes.get(-status, f'ended with status {status}')}"
         self._idle.append(process)
-        return outcome if isinstance(outcome, str) else Program(*outcome)
+        if isinstance(outcome, str):
+            return outcome
+        if len((program := Program(*outcome)).code) > MAX_PROGRAM_BYTES:
+            return f"{source.library} makes over {MAX_PROGRAM_BYTES >> 20} MiB of it, the limit"
+        return program
 
 
 class _Process:

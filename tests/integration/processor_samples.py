@@ -194,3 +194,19 @@ class PushTo(Processor):
         logits[[*tokens[:1], *(i for i, piece in enumerate(pieces) if text.startswith(piece))]] += (
             self.strength
         )
+
+
+class LikesOneSpace(Processor):
+    """Stands for a model that is unsure of white space, which it never repeats, and fairly sure of "a"."""
+
+    def start(self, context):
+        pieces = context.tokenizer.batch_decode(range(models.VOCAB_SIZE))
+        return [i for i, piece in enumerate(pieces) if piece.isspace()], pieces.index("a"), False
+
+    def advance(self, state, token):
+        return *state[:2], token in state[0]
+
+    def apply(self, state, logits):
+        spaces, favourite, after_space = state
+        logits.zero_()
+        logits[favourite], logits[spaces] = 2, -30 if after_space else 0

@@ -14,7 +14,7 @@ from tensorrt_llm_ext.processors import Choice, Grammar, Regex
 from tests.harness import models
 from tests.harness.requests import Request
 
-from .processor_samples import PushTo
+from .processor_samples import LikesOneSpace, PushTo
 
 END, OTHER_END, THINK, A_1, B_2, LONG_ID, SPECIAL_ID = 0, *range(400, 406)
 WIDTHS = (1, 4)
@@ -175,6 +175,15 @@ def test_an_object_whose_pattern_is_used_up_closes(engine):
         '{"score":true}',
         "stop",
     )
+
+
+def test_beams_that_differ_in_white_space_leave_room_for_other_content(engine):
+    item = {"enum": ["a", "b"]}
+    schema = {"type": "array", "items": item, "minItems": 2, "maxItems": 2}
+    fields = {"guided_decoding": {"json": schema}, "logits_processor": LikesOneSpace(), "max_tokens": 30}
+    outputs = engine.generate([Request(models.prompt(1), 8, **fields)])[0].outputs
+    contents = ["".join(json.loads(output.text)) for output in outputs if output.finish_reason == "stop"]
+    assert sorted(contents) == ["aa", "ab", "ba", "bb"]
 
 
 def test_a_structural_tag_is_served(engine):

@@ -104,6 +104,7 @@ def test_a_bad_guide_ends_its_own_request_alone(engine):  # noqa: F811
         "EBNF lexer error": {"grammar": 'root ::= "a" (("'},
         "recursion limit": {"json": '{"items":' * 20_000 + "{}" + "}" * 20_000},
         "crashes": {"grammar": "start: r0\n" + "".join(f'r{i}: "x" r{i + 1}\n' for i in range(20_000))},
+        ", the limit": {"regex": "a?" * 40_000},  # of time or of memory
         "#/uniqueItems": {"json": {"type": "array", "uniqueItems": True, "x-strict": True}},
         "the limit is 1,000,000": {"regex": "a" * 1_000_001},
         "Invalid structural tag": {"structural_tag": "{}"},
@@ -160,6 +161,14 @@ def test_a_guide_masks_the_right_row_beside_context_logits(engines, trtllm_host)
     unpatched = engines.get(trtllm_host, guided_decoding_backend="llguidance", disable=("guided_decoding",))
     asking, _ = unpatched.call(samples.generate_in_one_pass, requests[:2])
     assert asking.context_logits[1].isinf().any()
+
+
+@pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
+def test_xgrammars_tables_reach_the_last_rank_of_a_small_pipeline(engines, trtllm_host, ranks):
+    guided = engines.get(trtllm_host, guided_decoding_backend="xgrammar", max_batch_size=2, **ranks)
+    requests = at_each_width(max_tokens=40, guided_decoding={"grammar": EBNF})
+    for answer in guided.generate(requests + requests[:1] * 4):
+        assert_constrained(answer, is_nested_digit)
 
 
 def test_without_the_patch_upstream_refuses_beams_and_ignores_a_guide(engines, trtllm_host):

@@ -72,10 +72,17 @@ def test_an_outcome_is_kept_and_a_refusal_for_a_minute(fresh, monkeypatch):
 
 def test_a_loaded_constraint_leaves_the_loop_nothing_to_compile(vocabulary):
     ready = p.Grammar('root ::= "loaded"').loaded(vocabulary.tokenizer, False)
-    loads = compiler.compiler_for(vocabulary.tokenizer).start.cache_info
+    loads = compiler.compiler_for(vocabulary.tokenizer)._small.cache_info
     before = loads().misses
     assert Beams([ready], 2, vocabulary).allowed()[0]
     assert loads().misses == before
+
+
+def test_a_schema_that_is_too_slow_for_the_backend_goes_to_the_other_library(fresh, monkeypatch, caplog):
+    monkeypatch.setenv(trial.SECONDS_VARIABLE, "1e-5")
+    monkeypatch.setattr(trial, "_LAST_CHANCE_S", 60)
+    assert fresh.program(Spec("json", '{"type": "string"}', "xgrammar")).library == "llguidance"
+    assert "runs on llguidance instead" in caplog.text
 
 
 def test_ebnf_runs_on_llguidance_alone_with_a_warning(fresh, monkeypatch, caplog):

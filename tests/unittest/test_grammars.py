@@ -1,15 +1,17 @@
-"""Grammars on beams that fork."""
+"""Grammars on beams that fork, beside the libraries on their own."""
 
 import math
+import random
 
 import llguidance
 import pytest
 import torch
+import xgrammar
 
 from tensorrt_llm_ext import processors as p
-from tensorrt_llm_ext.processors import forking, libraries
+from tensorrt_llm_ext.processors import compiler, forking, libraries, masks, step
 
-from .moving_beams import END, SIZE, walk
+from .moving_beams import END, SIZE, Beams, walk
 
 GRAMMARS = {
     "nested": 'start: item+\nitem: "(" item* ")" | "[" item* "]" | /[a-c]+,/',
@@ -40,3 +42,185 @@ def test_forked_matchers_equal_fresh_ones(name, vocabulary, place, monkeypatch):
     walk(processors, reference, place, steps=40, vocabulary=vocabulary, among=range(1, SIZE))
     if rolls_back:
         assert replays and any(replays) == (name != "no rollback")
+
+
+def on_xgrammar(vocabulary):
+    return xgrammar.GrammarCompiler(xgrammar.TokenizerInfo.from_huggingface(vocabulary.tokenizer))
+
+
+def test_xgrammars_matchers_follow_their_beams_without_a_fork(vocabulary, place):
+    grammar = 'root ::= item+\nitem ::= "(" item* ")" | "[" item* "]" | [a-c]+ ","'
+    compiled = on_xgrammar(vocabulary).compile_grammar(grammar)
+
+    def reference(input_ids, scores):
+        bitmask = xgrammar.allocate_token_bitmask(len(scores), SIZE)
+        for row, ids in enumerate(input_ids.tolist()):
+            matcher = xgrammar.GrammarMatcher(compiled)
+            assert all(map(matcher.accept_token, ids[4:]))
+            matcher.fill_next_token_bitmask(bitmask, row)
+        xgrammar.apply_token_bitmask_inplace(scores, bitmask)
+        scores[:, END] = -math.inf
+        return scores
+
+    walk(
+        [p.Grammar(grammar), p.Ban([END])],
+        reference,
+        place,
+        steps=40,
+        vocabulary=vocabulary,
+        among=range(SIZE),
+    )
+
+
+def some_pattern(chance, sets, depth=2):
+    def part():
+        group = depth and chance.random() < 0.3
+        body = f"({some_pattern(chance, sets, depth - 1)})" if group else chance.choice(sets)
+        return body + chance.choice(["", "", "", "?", "*", "+", "{2}", "{1,3}", "{2,}"])
+
+    return "|".join("".join(part() for _ in range(chance.randint(1, 3))) for _ in range(chance.randint(1, 2)))
+
+
+def test_shared_masks_equal_those_of_fresh_matchers(vocabulary):
+    chance = random.Random(0)
+    sets = ["t", "h", "e", "the", " ", ".", "[a-h]", "[^e]", r"\w", r"\s", r"[\d.]", r"\.", "é", "[à-ü]"]
+    patterns = [some_pattern(chance, sets) for _ in range(12)]
+    patterns += [
+        "[a-z ]{1,25}",
+        "[a-z]{20,}",
+        "^(the|these) sea$",
+        "(?i)[t-z]+e",
+        "[a-z&&[^e]]+e",
+        "(e?){300}t",
+    ]
+    tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer.backend_tokenizer.to_str(), eos_token=END)
+    for pattern in patterns:
+        beams = Beams([p.Regex(pattern)], 6, vocabulary)
+        for _ in range(10):
+            allowed = [set(tokens) - {END} for tokens in beams.allowed()]
+            for history, tokens in zip(beams.histories, allowed, strict=True):
+                matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_regex(pattern))
+                assert matcher.consume_tokens(history)
+                assert tokens == {i for i, bias in enumerate(matcher.compute_logit_bias()) if bias} - {END}, (
+                    pattern
+                )
+            legal = [(beam, token) for beam, tokens in enumerate(allowed) for token in sorted(tokens)]
+            if not legal:
+                break
+            beams.move(chance.sample(legal, min(6, len(legal))))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "computed"), [("([a-z]+ )*[a-z]+", 1), ("[a-z]{1,500}", 1), ("(?i)[a-z]+", 8)]
+)
+def test_beams_in_one_state_share_one_mask(vocabulary, monkeypatch, pattern, computed):
+    beams, counts = Beams([p.Regex(pattern)], 8, vocabulary), []
+    beams.move([(0, token) for token in vocabulary.tokenizer.convert_tokens_to_ids(list("abcdefgh"))])
+    each = masks._each
+    monkeypatch.setattr(compiler.compiler_for(vocabulary.tokenizer), "masks", masks.Masks())
+    monkeypatch.setattr(masks, "_each", lambda matchers: counts.append(len(matchers)) or each(matchers))
+    beams.allowed()
+    assert sum(counts) == computed
+
+
+def test_masks_from_several_threads_keep_their_order(vocabulary, monkeypatch):
+    monkeypatch.setattr(masks, "_THREADS", 3)
+    ready = p.Grammar('start: "a" /[0-3]/ | "b" /[4-6]/ | "c" /[7-9]/').tokenized(vocabulary.tokenizer)
+    start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, "lark").start
+    matchers = [start.copy() for _ in range(7)]
+    assert all(map(lambda m, letter: m.accept(vocabulary.pieces.index(letter.encode())), matchers, "abcbaac"))
+    threaded, _ = masks.Masks().of(matchers, [None] * 7, seconds_each=1)
+    assert [mask.bits.tobytes() for mask in threaded] == [
+        matcher.mask().bits.tobytes() for matcher in matchers
+    ]
+
+
+def test_tokens_that_differ_in_white_space_pool_their_probability(vocabulary, place):
+    beams = Beams([p.JsonSchema({"type": "array", "items": {"type": "string"}})], 2, vocabulary)
+    beams.move([(0, vocabulary.pieces.index(b"["))])
+    spaces = [i for i, piece in enumerate(vocabulary.pieces) if piece and not piece.strip(b" \t\r\n")]
+    logits = torch.zeros(2, SIZE, **place)
+    logits[0, spaces[1:3]] = 1
+    assert step.run(logits, [(beams.chain, 0)]) == {}
+    assert logits[0, spaces].isfinite().nonzero().tolist() == [[1]]
+    assert logits[0, spaces[1]].item() == pytest.approx(math.log(2 * math.e + len(spaces) - 2))
+    beams.move([(0, vocabulary.pieces.index(b'"'))])
+    assert beams.edited()[0, vocabulary.pieces.index(b" ")] == 0  # in a string it is content
+
+
+# The same language as xgrammar's, on texts inside it and outside.
+
+
+def some_grammar(chance):
+    names = ["root", "start", "word"]
+
+    def option(references):
+        parts = ['"a"', '"ab"', '"b"', '"("', "[a-b]", "[^a]", *references]
+        return " ".join(chance.choice(parts) + chance.choice(["", "", "?", "*", "+"]) for _ in range(2))
+
+    return "\n".join(
+        f'{n} ::= {option(names[i + 1 :])}\n  | "(" {option(names)}' for i, n in enumerate(names)
+    )
+
+
+def some_schema(chance, depth=2):
+    if depth and chance.random() < 0.4:
+        return {"type": "array", "items": some_schema(chance, depth - 1), "maxItems": chance.randint(1, 3)}
+    if depth and chance.random() < 0.6:
+        names = {name: some_schema(chance, depth - 1) for name in "ab"}
+        required = list("ab"[: chance.randint(1, 2)])
+        return {"type": "object", "properties": names, "required": required, "additionalProperties": False}
+    bounded = {"type": "integer", "minimum": 1, "maximum": 25}
+    return chance.choice(
+        [bounded, {"type": "boolean"}, {"enum": ["a", 1, None]}, {"type": "string", "maxLength": 2}]
+    )
+
+
+def texts_near(compiled, chance, alphabet):
+    """Random walks through xgrammar's language, and each with one character changed."""
+    for _ in range(6):
+        matcher, text = xgrammar.GrammarMatcher(compiled), ""
+        while len(text) < 60 and not (chance.random() < 0.3 and matcher.accept_token(END)):
+            text += next((c for c in chance.sample(alphabet, len(alphabet)) if matcher.accept_string(c)), "")
+        cut = chance.randint(0, len(text))
+        yield from (text, text[:cut] + chance.choice(["", *alphabet]) + text[cut + 1 :])
+
+
+def is_reached(constraint, text, width, vocabulary):
+    """Whether some split of the text into legal tokens may end."""
+    beams, rest = Beams([constraint], width, vocabulary), text.encode()
+    while rest:
+        fitting = [t for t in beams.allowed()[0] if t != END and rest.startswith(vocabulary.pieces[t])]
+        if not fitting:
+            return False
+        token = max(fitting, key=lambda t: len(vocabulary.pieces[t]))
+        rest = rest[len(vocabulary.pieces[token]) :]
+        beams.move([(0, token)])
+    return END in beams.allowed()[0]
+
+
+@pytest.mark.parametrize("kind", ["grammar", "regex", "json"])
+def test_every_width_has_xgrammars_language(vocabulary, kind):
+    chance, theirs, verdicts = random.Random(0), on_xgrammar(vocabulary), []
+    for _ in range(12):
+        if kind == "grammar":
+            source = some_grammar(chance)
+            compiled, ours, alphabet = theirs.compile_grammar(source), p.Grammar(source), "ab(c"
+        elif kind == "regex":
+            source = some_pattern(chance, ["a", "b", "ab", "[a-c]", "[^a]", r"\d", "."], 1)
+            compiled, ours, alphabet = theirs.compile_regex(source), p.Regex(source), "abc1"
+        else:
+            source = some_schema(chance)
+            compiled, ours, alphabet = (
+                theirs.compile_json_schema(source),
+                p.JsonSchema(source),
+                '{}[]":,ab12truefalsn',
+            )
+        for text in texts_near(compiled, chance, alphabet):
+            matcher = xgrammar.GrammarMatcher(compiled)
+            verdicts.append(is_inside := matcher.accept_string(text) and matcher.accept_token(END))
+            assert [is_reached(ours, text, width, vocabulary) for width in (1, 2)] == [is_inside] * 2, (
+                source,
+                text,
+            )
+    assert 0.15 < sum(verdicts) / len(verdicts) < 0.85
