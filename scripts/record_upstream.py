@@ -1,22 +1,56 @@
 #!/usr/bin/env python3
-"""Writes tensorrt_llm_ext/versions/tested.json from the source that the tests run on.
+"""Writes tensorrt_llm_ext/overlay/tested.json from the source that the tests run on.
 
-Run it after changing a patch's seams or what its modules use of upstream, and after the whole suite has
-passed on a newer source. The file holds names and hashes, and none of upstream's code.
+Run it after changing a seam, and after the whole suite has passed on a newer source. The file holds names and
+hashes, and none of upstream's code.
 """
 
 import argparse
 import gc
 import json
 import os
+import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
-sys.path.insert(0, str(ROOT := Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts.upstreaming.pulls import forks
-from scripts.upstreaming.reliance import make_record
-from tensorrt_llm_ext.overlay import SourceTree
+from tensorrt_llm_ext.overlay import tested
+from tensorrt_llm_ext.overlay.needs import described_attributes, needs_of
+from tensorrt_llm_ext.overlay.plan import all_patches
+from tensorrt_llm_ext.seams.source import STEP_MODULES, Function, Site, SourceTree
+
+
+def make_record(tree: SourceTree, forks: Iterable[SourceTree] = ()) -> tested.Record:
+    """`forks` are `tree` with some of our fixes staged: the remaining patches may apply over those."""
+    sites = (site for patch in all_patches() for site in needs_of(patch.name).sites(tree))
+    relied_on = {site.target for site in sites if isinstance(tree.find(site.target), Function)}
+    # Most forks have most files in common, so each version of a file is looked at once.
+    versions: dict[str, dict[str | None, SourceTree]] = defaultdict(dict)
+    for each in (tree, *forks):
+        for module in {*STEP_MODULES, *(Site(target).module for target in relied_on)}:
+            versions[module].setdefault(tested.file_hash(each, module), each)
+    step = {
+        target
+        for module in STEP_MODULES
+        for each in versions[module].values()
+        for target in tested.step_functions(each, module)
+    }
+    version = re.search(r'__version__ = "(.*)"', (tree.package / "version.py").read_text())
+    return {
+        "version": version[1] if version else "the tested version",
+        "unseen": sorted(described_attributes() - tree.words),
+        "files": {module: tested.file_hash(tree, module) for module in versions},
+        "functions": {
+            target: sorted(
+                {tested.fingerprint(each.find(target)) for each in versions[Site(target).module].values()}
+            )
+            for target in step | relied_on
+        },
+        "step": sorted(step),
+    }
 
 
 def main() -> None:
@@ -28,11 +62,10 @@ def main() -> None:
     package = Path(parser.parse_args().source).expanduser() / "tensorrt_llm"
     if not package.is_dir():
         parser.error(f"{package} is not a folder")
-    record = make_record(package, forks(SourceTree(package)))
-    (ROOT / "tensorrt_llm_ext/versions/tested.json").write_text(_one_entry_a_line(record))
+    tested.RECORD_FILE.write_text(_one_entry_a_line(make_record(SourceTree(package))))
 
 
-def _one_entry_a_line(record: dict) -> str:
+def _one_entry_a_line(record: tested.Record) -> str:
     def section(value: object) -> str:
         if isinstance(value, dict):
             rows = (f"  {json.dumps(key)}: {json.dumps(value[key])}" for key in sorted(value))

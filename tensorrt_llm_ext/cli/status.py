@@ -8,8 +8,11 @@ import importlib
 import importlib.util
 from pathlib import Path
 
-from ..overlay import SourceTree, State, status
+from .. import settings
+from ..overlay import status
 from ..overlay.plan import Plan, all_patches
+from ..patches.record import State
+from ..seams.source import SourceTree
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if args.source is not None:
-        found = Plan.from_environment(_tree(args.source.expanduser()), all_patches()).status()
+        found = Plan(_tree(args.source.expanduser()), all_patches(), settings.read()).status()
     else:
         if importlib.util.find_spec("tensorrt_llm") is None:
             print("tensorrt_llm is not installed, so no patch applies. The embedded host works without it.")

@@ -13,7 +13,6 @@ import json
 import signal
 import sys
 from pathlib import Path
-from typing import Any
 
 from .generate import positive
 
@@ -68,6 +67,6 @@ def _require_tensorrt_llm() -> None:
         raise ModuleNotFoundError("No module named 'tensorrt_llm'", name="tensorrt_llm")
 
 
-def _write(file: Path | None, data: dict[str, Any]) -> None:
+def _write(file: Path | None, data: dict[str, object]) -> None:
     if file:
         file.write_text(json.dumps(data, indent=2) + "\n", "utf-8")

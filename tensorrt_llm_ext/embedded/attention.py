@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -17,7 +18,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from ..prompts.rows import Rows
-from ..telemetry import counts, warn_once
+from ..telemetry import warn_once
 from .cache import KvCache
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ class PackedAttention:
 
     @functools.cached_property
     def _paged(self) -> _PagedBeams:
-        counts["steps.shared_prompt"] += 1
+        self._kernels.counts["steps.shared_prompt"] += 1
         return _PagedBeams(self._searches, self._device)
 
     @functools.cached_property
@@ -89,7 +90,8 @@ class PackedAttention:
 class Kernels:
     """A model's shared-prompt attention, for each shape of layer that it can serve."""
 
-    def __init__(self, can_run: bool) -> None:
+    def __init__(self, can_run: bool, counts: Counter[str]) -> None:
+        self.counts = counts
         self._can_run = can_run
         self._by_shape: dict[tuple[object, ...], SharedPromptAttention | None] = {}
 

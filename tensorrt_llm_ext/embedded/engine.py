@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..beams.searcher import BeamSearcher, Entry
 from ..processors import step as processing
-from ..telemetry import counts, logger
+from ..telemetry import logger
 from ..vocabulary import Vocabulary
 from .attention import Span
 from .cache import KvCache
@@ -97,7 +97,7 @@ class Engine:
         self._step_singles(logits, singles)
         for length, group in searches.items():
             self._step_beams(logits, group, self._searcher(length))
-        counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
+        self._model.counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
 
     def _step_singles(self, logits: Tensor, rows: dict[SingleJob, int]) -> None:
         if rows:

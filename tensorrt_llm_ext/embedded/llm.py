@@ -17,7 +17,7 @@ from ..processors.plan import make_plan
 from ..prompts import checks
 from ..prompts.forms import is_embedding_prompt
 from ..prompts.resolve import ModelInput, ResolvedPrompt, resolve_prompt
-from ..telemetry import counts, warn_once
+from ..telemetry import warn_once
 from ..vocabulary import Vocabulary
 from . import checkpoint
 from .engine import Engine
@@ -98,6 +98,7 @@ class LLM:
         self._vocabulary = None if tokenizer is None else Vocabulary(tokenizer)
         self._request_ids = itertools.count(1)
         self._engine: Engine | None = Engine(loaded, self._limits, self._vocabulary)
+        self.counts = loaded.counts
 
     def generate(
         self,
@@ -141,7 +142,7 @@ class LLM:
             params.exclude_input_from_output |= streaming  # a stream never repeats the prompt
             jobs = self._jobs(inputs, params)
         except (ValueError, TypeError) as error:
-            counts["refusals"] += 1
+            self.counts["refusals"] += 1
             raise RequestError(str(error)) from error
         engine.submit(jobs)
         text = inputs.get("prompt") if isinstance(inputs, dict) else inputs

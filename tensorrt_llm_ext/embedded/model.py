@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+from collections import Counter
 from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -47,7 +48,9 @@ class Model:
         self.module = module
         self.device: torch.device = module.device
         self.vocab_size, self.hidden_size = module.get_input_embeddings().weight.shape
-        self._kernels = Kernels(can_run=self.device.type == "cuda")
+        #: Events by name, of the one engine that runs it.
+        self.counts: Counter[str] = Counter()
+        self._kernels = Kernels(can_run=self.device.type == "cuda", counts=self.counts)
         module.set_attn_implementation(_IMPLEMENTATION)
         called: set[torch.nn.Module] = set()  # some models only read a layer's weight, which must stay plain
         with contextlib.ExitStack() as hooks:

@@ -1,7 +1,5 @@
-"""How a patch attaches to TensorRT-LLM. Loads neither torch nor `tensorrt_llm`."""
+"""Decides which patches apply to a TensorRT-LLM, and attaches them. Loads neither it nor torch."""
 
 from .installer import install, status, uninstall
-from .patch import Finding, Patch, Seam, State
-from .source import SourceTree
 
-__all__ = ["Finding", "Patch", "Seam", "SourceTree", "State", "install", "status", "uninstall"]
+__all__ = ["install", "status", "uninstall"]

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import gc
-import os
+import importlib
 import threading
 from pathlib import Path
 from types import ModuleType
 
 import wrapt
 
-from ..telemetry import warn_once
-from .indexed import IndexedTree
+from .. import settings
+from ..patches.record import Finding, Patch, State
+from ..seams import state
+from ..seams.source import UPSTREAM, SourceTree
+from ..telemetry import logger, warn_once
 from .ledger import Ledger
-from .patch import Finding, State
+from .needs import modules_of, needs_of
 from .plan import VERIFY, Plan, all_patches
 from .report import Status
-from .source import SourceTree
-
-UPSTREAM = "tensorrt_llm"
 
 _lock = threading.RLock()
-_ledger = Ledger(UPSTREAM)
+_ledger = Ledger()
 _wanted = False
 _status: Status | None = None
 
@@ -67,7 +67,7 @@ def _attach(upstream: ModuleType) -> None:
         collecting = gc.isenabled()
         gc.disable()
         try:
-            _status = _apply_all(IndexedTree(Path(upstream.__path__[0])))
+            _status = _apply_all(SourceTree(Path(upstream.__path__[0])))
         except BaseException:
             uninstall()
             raise
@@ -77,20 +77,25 @@ def _attach(upstream: ModuleType) -> None:
 
 
 def _apply_all(tree: SourceTree) -> Status:
-    patches = all_patches()
-    plan = Plan.from_environment(tree, patches)
-    found = Status()
+    patches, wanted, found = all_patches(), settings.read(), Status()
+    plan = Plan(tree, patches, wanted)
     for patch in patches:
         found[patch.name] = plan.assess(patch, found)
         if found[patch.name].state is State.APPLIED:
+            set_before = len(_ledger.entries)
             try:
-                _ledger.apply(patch, tree)
+                _open_seams(patch, tree)
             except Exception as error:
+                logger.exception("tensorrt_llm_ext failed to apply %s", patch.name)
+                _ledger.undo(keep=set_before)
                 found[patch.name] = Finding(State.UNSUPPORTED, f"{type(error).__name__}: {error}")
+    applied = [patch for patch in patches if found[patch.name].state is State.APPLIED]
+    for hook in {hook for patch in patches for hook, _ in patch.handlers}:
+        hook.attach([(patch.name, each) for patch in applied for its, each in patch.handlers if its is hook])
     if unsupported := found.named(State.UNSUPPORTED):
         reasons = "".join(f"\n  {name}: {found[name].reason}" for name in unsupported)
         message = f"tensorrt_llm_ext cannot apply these patches to this TensorRT-LLM:{reasons}"
-        if os.environ.get("TLLM_EXT_STRICT") == "1":
+        if wanted.strict:
             raise RuntimeError(message)
         warn_once(message)
     if untested := [name for name in found.named(State.APPLIED) if found[name].changed]:
@@ -99,3 +104,15 @@ def _apply_all(tree: SourceTree) -> Status:
             f"since TLLM_EXT_UNTESTED=1. Check the tokens with `{VERIFY}`."
         )
     return found
+
+
+def _open_seams(patch: Patch, tree: SourceTree) -> None:
+    for module in modules_of(patch.name):
+        importlib.import_module(f"..{module}", __package__)
+    for function in needs_of(patch.name).shaped:
+        function.pick(tree)
+    for owner, make in state.MAKERS.items():
+        _ledger.add_attribute(owner, "ext", make, tree)
+    for hook, _ in patch.handlers:
+        for wrapping in hook.wrappings:
+            _ledger.wrap(wrapping, tree)

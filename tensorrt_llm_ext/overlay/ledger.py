@@ -7,74 +7,97 @@ import importlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
 
 import wrapt
 
-from ..versions import layouts
-from .patch import Patch
-from .source import SourceTree
+from ..seams.hooks import Wrapping
+from ..seams.serve import LOADED_ON_DEMAND
+from ..seams.source import UPSTREAM, Site, SourceTree
+
+#: Given a class or a module, and a list that is emptied to switch the result off.
+Replace = Callable[[object, list[bool]], object]
 
 
 class Ledger:
-    def __init__(self, package: str) -> None:
-        self._package = package
-        #: What undoes each wrapper, oldest first.
-        self._reversals: list[Callable[[], None]] = []
+    def __init__(self) -> None:
+        #: Oldest first.
+        self.entries: dict[str, _Entry] = {}
 
-    def apply(self, patch: Patch, tree: SourceTree) -> None:
-        """Sets all of the patch's wrappers, or raises and sets none."""
-        for module in patch.modules:
-            importlib.import_module(f"..trtllm.{module}", __package__)
-        mark = len(self._reversals)
-        try:
-            for seam, wrapper in patch.wrappers:
-                if layouts.is_moot(seam, tree):
-                    continue
-                module = f"{self._package}.{tree.home(seam)}"
-                setting = _Setting(seam.path, wrapper)
-                self._reversals.append(setting.undo)
-                if seam.module.startswith(layouts.LOADED_ON_DEMAND) and module not in sys.modules:
-                    wrapt.register_post_import_hook(setting.make, module)
-                else:
-                    setting.make(importlib.import_module(module))
-        except BaseException:
-            self.undo(mark)
-            raise
+    def wrap(self, wrapping: Wrapping, tree: SourceTree) -> None:
+        """Does nothing where the function has its wrapper already."""
+        if not tree.lacks_feature(site := wrapping.site):
+            wrap = _wrap_plainly if wrapping.plain else _wrap
+            self._set(
+                site.target,
+                site,
+                site.path,
+                lambda owner, enabled: wrap(wrapping.wrapper, vars(owner)[site.path[-1]], enabled),
+                tree,
+            )
 
-    def undo(self, mark: int = 0) -> None:
-        while len(self._reversals) > mark:
-            self._reversals.pop()()
+    def add_attribute(self, owner: Site, name: str, make: Callable[..., object], tree: SourceTree) -> None:
+        """Gives each instance of a class `make(instance)` under that name, when it is first read."""
+        attribute = functools.cached_property(make)
+        attribute.__set_name__(object, name)
+        self._set(f"{owner.target}.{name}", owner, [*owner.path, name], lambda *_: attribute, tree)
+
+    def undo(self, keep: int = 0) -> None:
+        while len(self.entries) > keep:
+            self.entries.popitem()[1].undo()
+
+    def _set(self, key: str, site: Site, path: list[str], replace: Replace, tree: SourceTree) -> None:
+        if key in self.entries:
+            return
+        entry = self.entries[key] = _Entry(path, replace)
+        module = f"{UPSTREAM}.{tree.home(site)}"
+        if site.module.startswith(LOADED_ON_DEMAND) and module not in sys.modules:
+            wrapt.register_post_import_hook(entry.make, module)
+        else:
+            entry.make(importlib.import_module(module))
 
 
-class _Setting:
-    """One wrapper at one seam. It may be undone before it is made, since an import hook can't be removed."""
+class _Entry:
+    """One name that we set. It may be undone before it is made, since an import hook can't be removed."""
 
-    def __init__(self, path: list[str], wrapper: Callable[..., Any]) -> None:
+    def __init__(self, path: list[str], replace: Replace) -> None:
         *self._owners, self._name = path
-        self._wrapper = wrapper
-        self._replaced: tuple[object, str, object] | None = None
-        self._wanted = True
+        self._replace, self._enabled = replace, [True]
+        self._made: tuple[object, object, object] | None = None
 
     def make(self, module: ModuleType) -> None:
-        if self._wanted:
-            owner = functools.reduce(getattr, self._owners, module)
-            original = vars(owner)[self._name]
-            setattr(owner, self._name, _wrapped(original, self._wrapper))
-            self._replaced = owner, self._name, original
+        if self._enabled:
+            owner: object = functools.reduce(getattr, self._owners, module)
+            original = vars(owner).get(self._name)
+            setattr(owner, self._name, ours := self._replace(owner, self._enabled))
+            self._made = owner, original, ours
 
     def undo(self) -> None:
-        self._wanted = False
-        if self._replaced:
-            setattr(*self._replaced)
+        """Where another library has wrapped our wrapper since, both stay, and ours hands every call on."""
+        self._enabled.clear()
+        if self._made and vars(owner := self._made[0]).get(self._name) is self._made[2]:
+            if (original := self._made[1]) is None:
+                delattr(owner, self._name)
+            else:
+                setattr(owner, self._name, original)
 
 
-def _wrapped(original: Any, wrapper: Callable[..., Any]) -> Any:
-    if isinstance(original, (staticmethod, classmethod)):
-        return type(original)(_wrapped(original.__func__, wrapper))
+def _wrap(wrapper: Callable[..., object], original: Callable[..., object], enabled: list[bool]) -> object:
+    def call(bound: object, instance: object, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        return wrapper(bound, instance, *args, **kwargs)
 
-    @functools.wraps(original)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+    return wrapt.FunctionWrapper(original, call, enabled)  # type: ignore[arg-type]
+
+
+def _wrap_plainly(
+    wrapper: Callable[..., object], method: Callable[..., object], enabled: list[bool]
+) -> object:
+    """What `torch.compile` traces is left alone."""
+    from torch.compiler import is_compiling
+
+    @functools.wraps(method)
+    def call(instance: object, *args: object, **kwargs: object) -> object:
+        if is_compiling() or not enabled:
+            return method(instance, *args, **kwargs)
+        return wrapper(functools.partial(method, instance), instance, *args, **kwargs)
 
     return call

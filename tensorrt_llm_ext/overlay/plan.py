@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import graphlib
 import importlib
-import os
 import pkgutil
 from collections.abc import Mapping, Sequence
 
 from .. import patches as patch_package
-from ..versions import layouts
-from .patch import Finding, Patch, State
+from ..patches.record import Finding, Patch, State
+from ..seams.source import SourceTree, has_staged_fix, known_obstacle
+from ..settings import Settings
+from .needs import needs_of
 from .report import Status
-from .source import SourceTree
 from .tested import Comparison, record
 
 VERIFY = "python -m tensorrt_llm_ext verify --model NAME_OR_DIR"
@@ -24,46 +24,34 @@ def all_patches() -> list[Patch]:
         importlib.import_module(f"{patch_package.__name__}.{module.name}")
         for module in pkgutil.iter_modules(patch_package.__path__)
     )
-    by_name = {module.PATCH.name: module.PATCH for module in modules}
+    by_name = {module.PATCH.name: module.PATCH for module in modules if hasattr(module, "PATCH")}
     earlier = {name: patch.requires + patch.guarded_by for name, patch in by_name.items()}
     order = graphlib.TopologicalSorter(earlier)
     return [by_name[name] for name in order.static_order()]
 
 
-def disabled_names(patches: Sequence[Patch]) -> set[str]:
-    names = {name.strip() for name in os.environ.get("TLLM_EXT_DISABLE", "").split(",")} - {""}
-    known = [patch.name for patch in patches]
-    if unknown := names.difference(known):
-        # A misspelt name would leave on what the operator meant to switch off.
-        raise ValueError(
-            f"TLLM_EXT_DISABLE names no such patch: {', '.join(sorted(unknown))}. "
-            f"The patches are: {', '.join(known)}"
-        )
-    return names
-
-
 class Plan:
-    def __init__(
-        self, tree: SourceTree, patches: Sequence[Patch], disabled: set[str], untested: bool
-    ) -> None:
-        """`untested` lets every patch apply to functions that differ from those that it has run with."""
-        self._tree, self._patches, self._disabled, self._untested = tree, patches, disabled, untested
+    def __init__(self, tree: SourceTree, patches: Sequence[Patch], settings: Settings) -> None:
+        self._tree, self._settings = tree, settings
+        self._patches = {patch.name: patch for patch in patches}
         self._comparison = Comparison(tree)
-
-    @classmethod
-    def from_environment(cls, tree: SourceTree, patches: Sequence[Patch]) -> Plan:
-        return cls(tree, patches, disabled_names(patches), os.environ.get("TLLM_EXT_UNTESTED") == "1")
+        if unknown := settings.disable.difference(self._patches):
+            # A misspelt name would leave on what the operator meant to switch off.
+            raise ValueError(
+                f"TLLM_EXT_DISABLE names no such patch: {', '.join(sorted(unknown))}. "
+                f"The patches are: {', '.join(self._patches)}"
+            )
 
     def status(self) -> Status:
         """The states that importing the overlay over this tree should end in."""
         found = Status()
-        for patch in self._patches:
+        for patch in self._patches.values():
             found[patch.name] = self.assess(patch, found)
         return found
 
     def assess(self, patch: Patch, earlier: Mapping[str, Finding]) -> Finding:
         """`APPLIED` if `patch` should be applied; `earlier` holds the patches that it requires."""
-        if patch.name in self._disabled:
+        if patch.name in self._settings.disable:
             return Finding(State.DISABLED, "named in TLLM_EXT_DISABLE")
         try:
             return self._probe(patch) or self._fit(patch, earlier)
@@ -71,23 +59,25 @@ class Plan:
             return Finding(State.UNSUPPORTED, f"the source can't be read: {error}")
 
     def _probe(self, patch: Patch) -> Finding | None:
-        if layouts.has_fix(patch.name, self._tree):
+        if has_staged_fix(self._tree, patch.name):
             return Finding(State.ALREADY_UPSTREAM, "this fix is in the source")
-        if patch.name in layouts.OVERLAY_ONLY:
-            others = [other.name for other in self._patches if other.name not in layouts.OVERLAY_ONLY]
+        if patch.overlay_only:
+            others = [other.name for other in self._patches.values() if not other.overlay_only]
             if others and all(map(self._is_fixed, others)):
                 return Finding(State.NOT_NEEDED, "no other patch applies")
         return patch.probe(self._tree) if patch.probe else None
 
     def _is_fixed(self, name: str) -> bool:
         """Whether the tree lacks that patch's fault, so that it doesn't matter if the patch is disabled."""
-        finding = self._probe(next(patch for patch in self._patches if patch.name == name))
+        finding = self._probe(self._patches[name])
         return finding is not None and finding.state.fault_is_gone
 
     def _fit(self, patch: Patch, earlier: Mapping[str, Finding]) -> Finding:
-        seams = [seam for seam in patch.seams if not layouts.is_moot(seam, self._tree)]
-        mismatches = [*filter(None, map(self._tree.mismatch, seams)), *self._comparison.missing_names(patch)]
-        missing = tuple(dict.fromkeys(mismatches))
+        needs = needs_of(patch.name)
+        sites = needs.sites(self._tree)
+        missing = tuple(dict.fromkeys(filter(None, map(self._tree.mismatch, sites))))
+        if unnamed := self._comparison.missing_attributes(needs.attributes):
+            missing += (f"nothing is named {', '.join(unnamed)}",)
         for name in patch.requires:
             if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):
                 return Finding(state, f"requires {name}, which is {state.value}", missing)
@@ -95,14 +85,14 @@ class Plan:
             if name in earlier and earlier[name].state is State.UNSUPPORTED:
                 return Finding(State.UNSUPPORTED, f"is guarded by {name}, which is unsupported", missing)
         if missing:
-            obstacle = None if patch.name in layouts.SMALL else layouts.known_obstacle(self._tree)
+            obstacle = patch.can_change_tokens and known_obstacle(self._tree)
             return Finding(State.UNSUPPORTED, obstacle or "; ".join(missing), missing)
-        if patch.name in layouts.SMALL or not (changed := self._comparison.changed_functions(patch)):
+        if not patch.can_change_tokens or not (changed := self._comparison.changed_functions(sites)):
             return Finding(State.APPLIED)
         shown = [target.partition(":")[2] for target in changed[:2]]
         functions = ", ".join(shown) + (f" and {len(changed) - 2} more" if len(changed) > 2 else "")
         difference = f"untested: changed since {record()['version']}: {functions}"
-        if self._untested:
+        if self._settings.untested:
             return Finding(State.APPLIED, difference, changed=tuple(changed))
         advice = f"set TLLM_EXT_UNTESTED=1 to apply it, and check the tokens with `{VERIFY}`"
         return Finding(State.UNSUPPORTED, f"{difference}; {advice}", changed=tuple(changed))

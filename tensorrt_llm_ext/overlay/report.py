@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .patch import Finding, State
+from ..patches.record import Finding, State
 
 
 class Status(dict[str, Finding]):

@@ -1,8 +1,8 @@
 """Compares a source tree with the one that the patches have run on.
 
 A function can keep its name, its parameters and every field that it uses, and still mean something else.
-So `versions/tested.json` holds a hash of each function that a patch's tokens depend on, beside the names that
-each patch's modules take from upstream and the lines of each seam. `scripts/record_upstream.py` writes it.
+So `tested.json` holds a hash of each function that a patch's tokens depend on. `scripts/record_upstream.py`
+writes it.
 """
 
 from __future__ import annotations
@@ -10,22 +10,31 @@ from __future__ import annotations
 import ast
 import functools
 import hashlib
-import importlib.resources
 import json
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import TypedDict
 
-from .. import versions
-from ..versions import layouts
-from .patch import Patch, Seam
-from .source import Function, SourceTree, names_in
+from ..seams.source import STEP_MODULES, STEP_NAMES, Function, Site, SourceTree, homes, names_in
 
+RECORD_FILE = Path(__file__).with_name("tested.json")
 _NO_BEHAVIOUR = ("annotation", "returns", "type_comment", "kind", "ctx")
 
 
+class Record(TypedDict):
+    version: str
+    #: Members of our Protocols that its Python never names, such as those of its native classes.
+    unseen: list[str]
+    #: A hash by module.
+    files: dict[str, str | None]
+    #: The hashes that each function has had, with and without our staged fixes.
+    functions: dict[str, list[str]]
+    step: list[str]
+
+
 @functools.cache
-def record() -> dict[str, Any]:
-    return json.loads(importlib.resources.files(versions).joinpath("tested.json").read_bytes())
+def record() -> Record:
+    return json.loads(RECORD_FILE.read_bytes())
 
 
 class Comparison:
@@ -33,32 +42,24 @@ class Comparison:
         self._tree = tree
         self._same_file = functools.cache(self._is_same_file)
 
-    def missing_names(self, patch: Patch) -> list[str]:
-        """What the patch's modules import from upstream, or read on its objects, that the tree lacks."""
-        used = record()["patches"].get(patch.name, {})
-        imports = [Seam(target) for target in used.get("imports", ())]
-        missing = [self._tree.mismatch(seam) for seam in imports if not self._same_file(seam.module)]
-        if names := [name for name in used.get("names", ()) if name not in self._tree.words]:
-            missing.append(f"nothing is named {', '.join(names)}")
-        return list(filter(None, missing))
+    def missing_attributes(self, used: set[str]) -> list[str]:
+        return sorted(used.difference(record()["unseen"], self._tree.words))
 
-    def changed_functions(self, patch: Patch) -> list[str]:
-        """The functions behind the patch that do something else than those that it has run with."""
-        if patch.name not in record()["patches"]:
-            return []
+    def changed_functions(self, sites: list[Site]) -> list[str]:
+        """Those at the sites, or in a step, that do something else than the ones that we have run with."""
         recorded = record()["functions"]
-        own = [seam.target for seam in patch.seams if seam.target in recorded and self._differs(seam.target)]
+        own = [site.target for site in sites if site.target in recorded and self._differs(site.target)]
         return list(dict.fromkeys([*own, *self._changed_in_step]))
 
     @functools.cached_property
     def _changed_in_step(self) -> list[str]:
-        modules = [module for module in layouts.STEP_MODULES if not self._same_file(module)]
-        then = [target for target in record()["step"] if Seam(target).module in modules]
+        modules = [module for module in STEP_MODULES if not self._same_file(module)]
+        then = [target for target in record()["step"] if Site(target).module in modules]
         now = [target for module in modules for target in step_functions(self._tree, module)]
         return [target for target in dict.fromkeys(then + now) if self._differs(target)]
 
     def _differs(self, target: str) -> bool:
-        if self._same_file(Seam(target).module):
+        if self._same_file(Site(target).module):
             return False
         return fingerprint(self._tree.find(target)) not in record()["functions"].get(target, ())
 
@@ -67,11 +68,11 @@ class Comparison:
 
 
 def step_functions(tree: SourceTree, module: str) -> Iterator[str]:
-    for home in layouts.homes(module):
+    for home in homes(module):
         for statement in getattr(tree.parse(home), "body", []):
             is_class = isinstance(statement, ast.ClassDef)
             for member in statement.body if is_class else [statement]:
-                if isinstance(member, Function) and not layouts.STEP_NAMES.isdisjoint(names_in(member)):
+                if isinstance(member, Function) and not STEP_NAMES.isdisjoint(names_in(member)):
                     yield (
                         f"{module}:{statement.name}.{member.name}" if is_class else f"{module}:{member.name}"
                     )
@@ -87,7 +88,7 @@ def fingerprint(node: ast.AST | None) -> str:
     return short_hash(" ".join(_tokens(node)).encode())
 
 
-def _tokens(node: Any) -> Iterator[str]:
+def _tokens(node: object) -> Iterator[str]:
     if isinstance(node, list):
         for child in node:
             if not (isinstance(child, ast.Expr) and isinstance(child.value, ast.Constant)):

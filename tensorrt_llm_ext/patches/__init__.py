@@ -1,4 +1,6 @@
-"""One file per patch: its record, named `PATCH`, and a few thin wrappers round upstream's functions.
+"""A folder for each feature and a file for each small fix, named after the patch.
 
-A patch file imports neither torch nor `tensorrt_llm`, so that its record can be read without them.
+Each holds a record named `PATCH`, the handlers that it sets on the seams' hooks, and its case for `verify`.
+A single file, or a folder's `__init__.py`, loads neither torch nor `tensorrt_llm`, so that the record can be
+read without them. A folder's other modules are imported when the patch is applied.
 """

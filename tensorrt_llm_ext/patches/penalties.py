@@ -1,8 +1,18 @@
-from collections.abc import Callable
-from typing import Any
+"""Turns the penalty fields of `SamplingParams` into processors, at every width."""
 
-from .. import trtllm
-from ..overlay.patch import Patch, Seam
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from ..seams import envelope, serve, submit
+from .record import Patch
+from .trial import Ask, Trial
+
+if TYPE_CHECKING:
+    from ..seams.api import HttpRequest, Llm, Params, Submission
+    from ..seams.engine import Executor
 
 PATCH = Patch(
     name="penalties",
@@ -14,48 +24,50 @@ PATCH = Patch(
     report="none: found by reading TorchSampler",
     remove_when="upstream's sampler honours all of these fields at every width",
     requires=("logits_processors",),
-    relies_on=(
-        Seam(
-            "sampling_params:SamplingParams",
-            mentions=(
-                "embedding_bias",
-                "repetition_penalty",
-                "presence_penalty",
-                "frequency_penalty",
-                "no_repeat_ngram_size",
-                "min_tokens",
-            ),
-        ),
-        Seam(
-            "sampling_params:SamplingParams._get_bad_words",
-            mentions=("bad", "bad_token_ids", "_bad_word_ids"),
-        ),
-    ),
-    modules=("sampler", "processing_requests", "processing_submit", "response_format"),
 )
 
 
-@PATCH.wraps("llmapi.llm:BaseLLM._prepare_sampling_params", ("sampling_params",))
-def prepare_sampling_params(original: Callable[..., Any], llm: Any, *args: Any, **kwargs: Any) -> Any:
-    return trtllm.processing_submit.with_bad_word_ids(original(llm, *args, **kwargs), llm)
+@PATCH.on(serve.PARAMS_READ)
+def count_only_the_answer(request: HttpRequest, params: Params) -> None:
+    """As OpenAI's clients expect. The server can't tell an unsent `prompt_ignore_length` from 0."""
+    from ..processors.penalties import ignored_prompt_length
+
+    if params.presence_penalty or params.frequency_penalty:
+        was_sent = "prompt_ignore_length" in request.model_fields_set
+        params.prompt_ignore_length = ignored_prompt_length(
+            request.prompt_ignore_length if was_sent else None
+        )
 
 
-@PATCH.wraps("executor.base_worker:BaseWorker._enqueue_request", ("request",), ("embedding_bias",))
-def enqueue_request(
-    original: Callable[..., Any], worker: Any, request: Any, *args: Any, **kwargs: Any
-) -> Any:
-    if trtllm.sampler.sampler_of(worker.engine):
-        request = trtllm.processing_requests.with_penalties(request)
-    return original(worker, request, *args, **kwargs)
+@PATCH.on(submit.PARAMS)
+def with_bad_word_ids(llm: Llm, params: Params) -> Params:
+    """Upstream tokenizes `bad` only while it fills in a missing `end_id`: never for reused params."""
+    if params.bad is None or llm.tokenizer is None:
+        return params
+    texts, params = [params.bad] if isinstance(params.bad, str) else params.bad, copy.copy(params)
+    params._bad_word_ids = [llm.tokenizer.encode(text, add_special_tokens=False) for text in texts]
+    return params
 
 
-@PATCH.wraps("serve.openai_protocol:CompletionRequest.to_sampling_params", mentions=("prompt_ignore_length",))
-def read_completion(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-    return trtllm.response_format.counting_only_the_answer(original(request, *args, **kwargs), request)
+@PATCH.on(submit.ENQUEUE)
+def with_penalties(executor: Executor, request: Submission) -> Submission:
+    """Moves the fields into the envelope, so that upstream's sampler doesn't apply them again."""
+    from ..processors import penalties
+    from .logits_processors.requests import Penalties
+
+    params = request.sampling_params
+    if not executor.ext.served or all(getattr(params, name) is None for name in penalties.FIELDS):
+        return request
+    if params.bad is not None and params._bad_word_ids is None:
+        raise ValueError("bad needs a tokenizer, and the engine has none; use bad_token_ids")
+    if not (recipes := penalties.penalties(params, params._get_bad_words())):
+        return request
+    return envelope.enclose(request, Penalties(recipes), **dict.fromkeys(penalties.FIELDS))
 
 
-@PATCH.wraps(
-    "serve.openai_protocol:ChatCompletionRequest.to_sampling_params", mentions=("prompt_ignore_length",)
-)
-def read_chat(original: Callable[..., Any], request: Any, *args: Any, **kwargs: Any) -> Any:
-    return trtllm.response_format.counting_only_the_answer(original(request, *args, **kwargs), request)
+@PATCH.verified_on()
+def case(trial: Trial) -> str:
+    plain = Ask(trial.prompt(2), max_tokens=12)
+    favourite = trial.expected_tokens(plain)[0]
+    trial.serve([replace(plain, width=w, repetition_penalty=1.5, bad_token_ids=[favourite]) for w in (1, 4)])
+    return "repetition_penalty and bad_token_ids"

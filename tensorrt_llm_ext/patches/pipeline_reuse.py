@@ -1,20 +1,21 @@
-import ast
+"""Keeps the pipeline loop's list of last context chunks true.
+
+The loop makes that list, and later updates only the prompts on it. But block reuse comes in between, and can
+move a prompt so far on that the chunk in this pass is its last.
+"""
+
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .. import trtllm
-from ..overlay.patch import Finding, Patch, State
-from ..overlay.source import SourceTree
+from ..seams import forward, schedule
+from ..seams.scopes import NOTHING, Scope
+from .record import Finding, Patch, State
+from .trial import TIGHT, Ask, Trial
 
-_EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
-
-
-def probe(tree: SourceTree) -> Finding | None:
-    function = tree.find(f"{_EXECUTOR}._add_inflight_ids")
-    if function is None or any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
-        return None
-    return Finding(State.NOT_NEEDED, "the pipeline loop keeps no list of last chunks")
-
+if TYPE_CHECKING:
+    from ..seams.engine import Batch, Executor, ModelEngine, Request
 
 PATCH = Patch(
     name="pipeline_reuse",
@@ -24,18 +25,32 @@ PATCH = Patch(
     ),
     report="none known",
     remove_when="the pipeline loop looks for last chunks after it has prepared the batch's resources",
-    requires=("worker_startup",),
-    modules=("last_chunks",),
-    probe=probe,
+    probe=lambda tree: (
+        None
+        if schedule.lists_last_chunks(tree)
+        else Finding(State.NOT_NEEDED, "the pipeline loop keeps no list of last chunks")
+    ),
 )
 
 
-@PATCH.wraps(f"{_EXECUTOR}._add_inflight_ids", ("scheduled_requests",), ("is_last_context_chunk",))
-def add_inflight_ids(original: Callable[..., Any], executor: Any, scheduled_requests: Any) -> Any:
-    return trtllm.last_chunks.listed(executor, lambda: original(executor, scheduled_requests))
+@PATCH.on(schedule.LAST_CHUNKS_LISTED)
+def remember(executor: Executor, last_chunks: list[Request], make_list: Callable[[], list[Request]]) -> None:
+    def list_again() -> None:
+        last_chunks[:] = make_list()
+
+    executor.ext.list_last_chunks = list_again
 
 
-@PATCH.wraps(f"{_EXECUTOR}._forward_step", ("scheduled_requests",))
-def forward_step(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
-    trtllm.last_chunks.list_again(executor)
-    return original(executor, *args, **kwargs)
+@PATCH.on(forward.FORWARD)
+def once_resources_are_prepared(engine: ModelEngine, batch: Batch) -> Scope:
+    if list_again := engine.ext.list_last_chunks:
+        engine.ext.list_last_chunks = None
+        list_again()
+    return NOTHING
+
+
+@PATCH.verified_on(TIGHT, parallel="pp")
+def case(trial: Trial) -> str:
+    for _ in range(2):
+        trial.serve([Ask(trial.prompt(0, 80), 2)])
+    return "a prompt of several chunks, then again from the cache"

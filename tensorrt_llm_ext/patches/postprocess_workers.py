@@ -1,16 +1,24 @@
-from collections.abc import Callable
-from typing import Any
+"""Gets a request's error, or all of its outputs, through a postprocess worker."""
 
-from .. import trtllm
-from ..overlay.patch import Finding, Patch, Seam, State
-from ..overlay.source import SourceTree
+from __future__ import annotations
 
-_WORKER = "executor.postproc_worker:PostprocWorker"
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, cast
+
+from ..seams import names, respond
+from ..seams.source import SourceTree
+from ..telemetry import logger
+from .record import Finding, Patch, State
+from .trial import WIDE, WIDTH, Ask, Trial
+
+if TYPE_CHECKING:
+    from ..seams.api import Output, Postprocessed, Response, Result
+    from ..seams.respond import Batches, Outcome
 
 
-def _probe(tree: SourceTree) -> Finding | None:
-    # Such a loop puts errors among its outputs and reads its records, and our wrappers would trip over both.
-    if tree.has(Seam(f"{_WORKER}._mainloop", mentions=("ErrorResponse",))):
+def probe(tree: SourceTree) -> Finding | None:
+    # Such a loop puts errors among its outputs and reads its records, and our handlers would trip over both.
+    if respond.postprocessor_passes_errors_on(tree):
         reason = (
             "in part: errors are passed on, but the LLM API may still return only a request's first output"
         )
@@ -26,32 +34,60 @@ PATCH = Patch(
     ),
     report="none known",
     remove_when="a postprocess worker passes errors on, and returns every output",
-    requires=("worker_startup",),
-    probe=_probe,
-    relies_on=(
-        Seam(f"{_WORKER}.Output", mentions=("client_id", "res", "is_final")),
-        Seam("executor.proxy:GenerationExecutorProxy.dispatch_result_task", mentions=("ErrorResponse",)),
-        Seam("executor.worker:worker_main", mentions=("ProcessPoolExecutor",)),  # a fork keeps the overlay
-    ),
-    modules=("postprocessing",),
+    can_change_tokens=False,
+    probe=probe,
 )
 
 
-# The last two names show that it returns four values. In 1.1 it returns fewer.
-@PATCH.wraps(
-    f"{_WORKER}._handle_input",
-    ("input",),
-    ("_records", "postproc_params", "perf_metrics", "disaggregated_params"),
-)
-def handle_input(original: Callable[..., Any], worker: Any, input: Any) -> Any:
-    return trtllm.postprocessing.outcome(worker._records, input.rsp, lambda: original(worker, input))
+class _Outputs(list["Output"]):
+    """Every output of a request, in the place of its first."""
 
 
-@PATCH.wraps(f"{_WORKER}._mainloop", mentions=("_handle_input", "Output", "_records"))
-def make_batches(original: Callable[..., Any], worker: Any) -> Any:
-    return trtllm.postprocessing.with_errors(original(worker))
+@PATCH.on(respond.POSTPROCESS)
+async def outcome(
+    records: dict[int, object], response: Response, handle: Callable[[], Awaitable[Outcome]]
+) -> Outcome:
+    """What `handle` makes of a response. A failed request's error takes the place of its record."""
+    client_id = response.client_id
+    if isinstance(response, names.ErrorResponse):
+        records[client_id] = response
+    if not isinstance(records.get(client_id), names.ErrorResponse):
+        try:
+            made = await handle()
+        except Exception as error:
+            logger.exception("Postprocessing failed for request %s", client_id)
+            records[client_id] = names.ErrorResponse(client_id, f"Postprocessing failed: {error}", client_id)
+        else:
+            record = cast("Result", records[client_id])
+            if isinstance(made[0], names.CompletionOutput) and (record.sampling_params.best_of or 1) > 1:
+                return (_Outputs(record._outputs), *made[1:])
+            return made
+    return records[client_id], None, None, None
 
 
-@PATCH.wraps("executor.result:GenerationResultBase._handle_response", ("response",), ("_outputs", "res"))
-def read_response(original: Callable[..., Any], result: Any, response: Any) -> Any:
-    return original(result, trtllm.postprocessing.take_outputs(result, response))
+@PATCH.on(respond.POSTPROCESSED)
+async def with_errors(batches: Batches) -> Batches:
+    """Sends an error as it is sent without these workers, and last: the client forgets the request then."""
+    async for batch in batches:
+        yield batch and [
+            output.res if isinstance(output.res, names.ErrorResponse) else output
+            for output in cast("list[Postprocessed]", batch)
+            if output.is_final or not isinstance(output.res, names.ErrorResponse)
+        ]
+
+
+@PATCH.on(respond.RECEIVED)
+def take_outputs(result: Result, response: object) -> object:
+    """In the client: gives `result` all the outputs that came, and leaves the first for upstream to read."""
+    if not (isinstance(response, names.PostprocOutput) and isinstance(response.res, _Outputs)):
+        return response
+    result._outputs[:] = response.res
+    return response._replace(res=response.res[0])
+
+
+@PATCH.verified_on({**WIDE, "num_postprocess_workers": 1, "cuda_graph_config": None})
+def case(trial: Trial) -> str:
+    trial.serve(
+        [Ask(trial.prompt(1), 4)], beside=Ask(trial.prompt(0), WIDTH + 1), fails_with="max_beam_width"
+    )
+    return "a refusal and every beam come through"

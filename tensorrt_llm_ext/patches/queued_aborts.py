@@ -1,10 +1,17 @@
-from collections.abc import Callable
-from typing import Any
+"""Aborts that come before a request generates: in the queue, or between the chunks of its prefill."""
 
-from .. import trtllm
-from ..overlay.patch import Patch, Seam
+from __future__ import annotations
 
-_EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
+import contextlib
+from typing import TYPE_CHECKING
+
+from ..seams import names, schedule
+from ..seams.requests import family_id
+from .record import Patch
+from .trial import BATCH, Ask, Failed, Skipped, Trial
+
+if TYPE_CHECKING:
+    from ..seams.engine import Executor, PretrainedConfig, Request
 
 PATCH = Patch(
     name="queued_aborts",
@@ -15,33 +22,52 @@ PATCH = Patch(
     report="none known",
     remove_when="the executor answers what it cancels in its queue, and stores only computed blocks",
     requires=("beam_sampler",),
-    relies_on=(
-        Seam(
-            "_torch.pyexecutor.request_utils:merge_requests_to_llm_requests",
-            ("new_requests", "exclude_last_generation_logits"),
-        ),
-        Seam(f"{_EXECUTOR}._should_exclude_last_generation_logits"),
-        Seam(f"{_EXECUTOR}._validate_request", ("request",)),
-        Seam("_torch.pyexecutor.llm_request:PyResult.set_log_probs", ("log_probs", "cum_log_probs")),
-        Seam("_torch.pyexecutor.llm_request:PyResult.append_context_logits", mentions=("_context_logits",)),
-        Seam("_torch.pyexecutor.llm_request:LogitsStorage.__init__", mentions=("seq_length",)),
-    ),
-    modules=("sampler", "queued_aborts"),
 )
 
 
-@PATCH.wraps(
-    f"{_EXECUTOR}._handle_canceled_requests",
-    mentions=("canceled_req_ids", "waiting_queue", "active_requests", "finish_by_reason"),
-)
-def handle_canceled_requests(original: Callable[..., Any], executor: Any) -> Any:
-    if executor.canceled_req_ids and trtllm.sampler.sampler_of(executor):
-        trtllm.queued_aborts.activate_aborted(executor)
-    return original(executor)
+@PATCH.on(schedule.CANCELLING)
+def activate_aborted(executor: Executor) -> None:
+    """As active requests they are then answered, and never scheduled."""
+    if not executor.ext.served:
+        return
+    aborted = set(executor.canceled_req_ids)
+    items = [item for item in executor.waiting_queue if item.id in aborted]
+    requests = names.merge_requests_to_llm_requests(items, executor._should_exclude_last_generation_logits())
+    for request in requests:
+        # This sets up what its answer is made from. That it could not have run no longer matters.
+        with contextlib.suppress(Exception):
+            executor._validate_request(request)
+    executor.active_requests.extend(requests)
+    for request in executor.active_requests:
+        if family_id(request) in aborted:
+            _fill_in_results(request, executor.model_engine.model.config)
 
 
-@PATCH.wraps(f"{_EXECUTOR}._try_cancel_request", ("request",))
-def try_cancel_request(original: Callable[..., Any], executor: Any, request: Any) -> bool:
-    if trtllm.sampler.sampler_of(executor) and trtllm.queued_aborts.owes_blocks(executor, request):
-        return False  # the executor tries again after the next pass
-    return original(executor, request)
+@PATCH.on(schedule.MAY_CANCEL)
+def owes_no_blocks(executor: Executor, request: Request) -> bool:
+    """The cache offers all of a prompt's blocks for reuse after its first chunk, so the rest must follow."""
+    between_chunks = request.is_context_init_state and not request.is_first_context_chunk
+    return not (executor.ext.served and executor.enable_kv_cache_reuse and between_chunks)
+
+
+def _fill_in_results(request: Request, config: PretrainedConfig) -> None:
+    """The threads that read an answer raise if what the request asked for is absent, rather than empty."""
+    import torch
+
+    result = request.py_result
+    if request.py_return_log_probs and not result.log_probs:
+        result.set_log_probs([[]], [0.0])
+    if request.py_return_context_logits and result.context_logits is None:
+        result._context_logits.seq_length = 0  # or room would be made for the whole prompt
+        result.append_context_logits(torch.empty(0, config.get_text_config().vocab_size))
+
+
+@PATCH.verified_on()
+def case(trial: Trial) -> str:
+    crowd = [Ask(trial.prompt(0), max_tokens=20)] * (2 * BATCH * trial.pipeline_stages + 1)
+    (aborted,) = trial.generate(crowd, abort_last=True)[-1].sound_outputs()
+    if aborted.token_ids:
+        raise Skipped("the request had left the queue before the abort reached it")
+    if aborted.finish_reason != "cancelled":
+        raise Failed(f"an aborted request ended with the reason {aborted.finish_reason!r}")
+    return "a request aborted in the queue is answered"

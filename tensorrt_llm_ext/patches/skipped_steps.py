@@ -1,33 +1,50 @@
-from collections.abc import Callable
-from typing import Any
+"""Keeps a request right when it sits out a pass under the overlap scheduler."""
 
-from .. import trtllm
-from ..overlay.patch import Patch, Seam
-from ..versions import adapters
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ..seams import names, schedule, shapes
+from .record import Patch
+from .trial import TIGHT, WIDTH, Ask, Skipped, Trial
+
+if TYPE_CHECKING:
+    from ..seams.engine import Batch, Executor
 
 PATCH = Patch(
     name="skipped_steps",
     fault="Under the overlap scheduler, a request that sits out a pass resumes one position too far on.",
     report="none known",
     remove_when="the executor clears py_batch_idx for a request that it leaves out of a pass",
-    requires=("worker_startup",),
-    relies_on=(
-        Seam(
-            "_torch.pyexecutor.py_executor:PyExecutor._executor_loop_overlap",
-            mentions=("previous_batch", "py_batch_idx", "_prepare_and_schedule_batch"),
-        ),
-        Seam("_torch.pyexecutor.py_executor:BatchState.all_requests"),
-        Seam("_torch.pyexecutor.llm_request:LlmRequest.set_exclude_last_generation_logits"),
-        Seam(
-            "_torch.pyexecutor.model_engine:PyTorchModelEngine._prepare_tp_inputs", mentions=("py_batch_idx",)
-        ),
-    ),
-    modules=("skipped_steps",),
 )
 
 
-@PATCH.wraps("_torch.pyexecutor.py_executor:PyExecutor._schedule", mentions=("generation_requests",))
-def schedule(original: Callable[..., Any], executor: Any, *args: Any, **kwargs: Any) -> Any:
-    scheduled = original(executor, *args, **kwargs)
-    trtllm.skipped_steps.note_skipped_steps(executor, adapters.requests_under_way(executor), scheduled[0])
-    return scheduled
+@PATCH.on(schedule.SCHEDULED)
+def note_skipped_steps(executor: Executor, batch: Batch) -> None:
+    if executor.previous_batch is None or executor.dist.mapping.pp_size > 1:
+        return
+    # Drafters, and attention data parallelism with its put-off updates, use the index in their own ways.
+    if executor.model_engine.spec_config is not None or executor.enable_attention_dp:
+        return
+    runs = set(map(id, batch.generation_requests))
+    for request in shapes.previous_requests(executor):
+        if not (runs_again := id(request) in runs):
+            # The engine takes an index to mean that the request's newest token has yet to reach the host.
+            request.py_batch_idx = None
+        if (
+            request.py_return_generation_logits
+            and request.state == names.LlmRequestState.GENERATION_IN_PROGRESS
+        ):
+            # A result leaves out the newest logits, taking them to belong to the pass that is under way.
+            request.set_exclude_last_generation_logits(runs_again)
+
+
+@PATCH.verified_on(TIGHT)
+def case(trial: Trial) -> str:
+    if not trial.overlaps():
+        raise Skipped("this engine runs without the overlap scheduler")
+    before = trial.count("waits")
+    trial.serve([Ask(trial.prompt(seed, 4), WIDTH, max_tokens=16) for seed in range(5)])
+    if trial.count("waits") == before:
+        raise Skipped("no request happened to sit out a pass")
+    return "requests sit out passes"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ def mixed_prompt(*parts: Any) -> MixedPrompt:
     return MixedPrompt(parts)
 
 
-def is_embedding_prompt(prompt: object) -> bool:
+def is_embedding_prompt(prompt: object) -> TypeGuard[MixedPrompt | dict[str, Any]]:
     """Whether `prompt` is in one of the two forms, and so is for `resolve_prompt`."""
     if isinstance(prompt, dict):
         return prompt.get("prompt_embeds") is not None or prompt.get("prompt_embeds_mask") is not None

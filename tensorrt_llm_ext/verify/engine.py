@@ -12,9 +12,11 @@ import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeVar
 
 import psutil
+
+Value = TypeVar("Value")
 
 _LOG_TAIL_BYTES = 8000
 
@@ -69,7 +71,7 @@ class EngineProcess:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, seconds: float, function: Callable[..., Any], *args: Any) -> Any:
+    def call(self, seconds: float, function: Callable[..., Value], *args: object) -> Value:
         """`function(*args)`, run in the child. Raises `EngineError`."""
         limit = time.monotonic() + seconds
         try:

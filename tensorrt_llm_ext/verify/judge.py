@@ -6,19 +6,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
+from ..patches.trial import Answer, Ask, Failed, Output
 from .reference import Reference
-from .request import Answer, Output, Request
-
-#: In the refusals of what a model's architecture rules out.
-_RULED_OUT = ("can't be served with", "are not supported with")
-
-
-class Failed(Exception):
-    """The case found a fault."""
-
-
-class Skipped(Exception):
-    """The case can't apply to this setup."""
 
 
 @dataclass
@@ -29,20 +18,9 @@ class Agreement:
     largest_gap: float = 0.0
 
 
-def problem(error: str) -> Failed | Skipped:
-    """What it means for a case that a sound request got this error."""
-    return (Skipped if any(words in error for words in _RULED_OUT) else Failed)(error)
-
-
-def outputs_of(answer: Answer) -> list[Output]:
-    if answer.error is not None:
-        raise problem(answer.error)
-    return answer.outputs
-
-
-def judge(reference: Reference, request: Request, answer: Answer) -> Agreement:
+def judge(reference: Reference, request: Ask, answer: Answer) -> Agreement:
     """Raises `Failed` for a difference that rounding can't explain."""
-    outputs = outputs_of(answer)
+    outputs = answer.sound_outputs()
     if len({tuple(output.token_ids) for output in outputs}) != request.width:
         raise Failed(f"width {request.width} gave {[output.token_ids for output in outputs]}")
     for output in outputs:
@@ -55,7 +33,7 @@ def judge(reference: Reference, request: Request, answer: Answer) -> Agreement:
     return _judge_beams(reference, request, outputs)
 
 
-def _judge_greedy(reference: Reference, request: Request, token_ids: list[int]) -> Agreement:
+def _judge_greedy(reference: Reference, request: Ask, token_ids: list[int]) -> Agreement:
     scores = reference.scores_along(request, token_ids)
     for step, (token, row) in enumerate(zip(token_ids, scores, strict=True)):
         if not (behind := (row.max() - row[token]).item()) <= reference.tolerance:
@@ -63,7 +41,7 @@ def _judge_greedy(reference: Reference, request: Request, token_ids: list[int]) 
     return Agreement(scores.argmax(-1).tolist() == token_ids)
 
 
-def _judge_beams(reference: Reference, request: Request, outputs: list[Output]) -> Agreement:
+def _judge_beams(reference: Reference, request: Ask, outputs: list[Output]) -> Agreement:
     gaps, ranks = [], []
     for index, output in enumerate(outputs):
         ids = output.token_ids

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from .request import Output, Request
+from ..patches.trial import Ask, Output
 
 _TEXT = (
     "The keeper of the lighthouse wrote down the weather every morning, and then he counted the ships. "
@@ -42,9 +42,9 @@ class Reference:
         self.architecture = type(self._model).__name__
 
         sample = self.prompt(0, 64)
-        as_stored = self._logits(Request(sample[:1]), sample[1:]).log_softmax(-1)
+        as_stored = self._logits(Ask(sample[:1]), sample[1:]).log_softmax(-1)
         self._model.float()
-        likeliest = self._logits(Request(sample[:1]), sample[1:]).log_softmax(-1).topk(8)
+        likeliest = self._logits(Ask(sample[:1]), sample[1:]).log_softmax(-1).topk(8)
         rounding = (as_stored.gather(1, likeliest.indices) - likeliest.values).abs().max().item()
         #: For one token's log-probability: twice the worst that this dtype does to `transformers` itself.
         self.tolerance = max(_LEAST_TOLERANCE, 2 * rounding)
@@ -63,7 +63,7 @@ class Reference:
         return self._model.get_input_embeddings()(torch.tensor(token_ids))
 
     @torch.no_grad()
-    def expected(self, request: Request) -> Expected:
+    def expected(self, request: Ask) -> Expected:
         totals: dict[tuple[int, ...], torch.Tensor] = {}  # [vocab] for each beam: its continuations' scores
         gaps = [math.inf]
 
@@ -92,26 +92,26 @@ class Reference:
         ended = [ids[: ids.index(request.end_id) + 1] if request.end_id in ids else ids for ids in sequences]
         return Expected([Output(ids, totals[tuple(ids[:-1])][ids[-1]].item()) for ids in ended], min(gaps))
 
-    def scores_along(self, request: Request, token_ids: list[int]) -> torch.Tensor:
+    def scores_along(self, request: Ask, token_ids: list[int]) -> torch.Tensor:
         """[tokens, vocab]: the scores that each of these tokens was to be chosen by."""
         rows = self._logits(request, token_ids[:-1])
         rows = rows.log_softmax(-1) if request.width > 1 else rows
         return torch.stack([_edited(request, token_ids[:step], row) for step, row in enumerate(rows)])
 
     @torch.no_grad()
-    def _logits(self, request: Request, generated: list[int]) -> torch.Tensor:
+    def _logits(self, request: Ask, generated: list[int]) -> torch.Tensor:
         """[generated + 1, vocab]"""
         logits = self._model(inputs_embeds=self._inputs(request, generated), use_cache=False).logits
         return logits[0, -len(generated) - 1 :].float()
 
-    def _inputs(self, request: Request, generated: list[int]) -> torch.Tensor:
+    def _inputs(self, request: Ask, generated: list[int]) -> torch.Tensor:
         """[1, positions, hidden]"""
         tokens, split = self.embed(request.prompt + generated), len(request.prompt)
         rows = tokens[:0] if request.rows is None else request.rows
         return torch.cat([tokens[:split], rows, tokens[split:]])[None]
 
 
-def _edited(request: Request, generated: list[int], row: torch.Tensor) -> torch.Tensor:
+def _edited(request: Ask, generated: list[int], row: torch.Tensor) -> torch.Tensor:
     """[vocab]: one sequence's scores after the request's penalties and processor."""
     history, scores = request.prompt + generated, row[None].clone()
     if request.repetition_penalty:
@@ -125,7 +125,7 @@ def _edited(request: Request, generated: list[int], row: torch.Tensor) -> torch.
     return scores[0]
 
 
-def _gap_at_the_cut(candidates: torch.Tensor, request: Request) -> float:
+def _gap_at_the_cut(candidates: torch.Tensor, request: Ask) -> float:
     """Of [beams, vocab] scores: the best `width` may finish, and the best `width` that don't end go on."""
     going_on = candidates.clone()
     if request.end_id is not None:

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import importlib.metadata
-import os
 import platform
 import textwrap
 from collections import Counter
-from typing import Any
 
-from .. import __version__
-from .cases import CASES
+from .. import __version__, settings
 from .engine import Setup
-from .session import Result, Session
+from .session import Result, Session, cases
 
 _PACKAGES = ("torch", "transformers", "triton", "llguidance", "xgrammar", "mpi4py")
-_NAME_WIDTH = max(map(len, CASES))
+_NAME_WIDTH = max(map(len, cases()))
 
 
 def succeeded(results: list[Result]) -> bool:
@@ -52,7 +49,7 @@ def ending(results: list[Result]) -> str:
     return "\n".join(lines)
 
 
-def as_data(session: Session, results: list[Result]) -> dict[str, Any]:
+def as_data(session: Session, results: list[Result]) -> dict[str, object]:
     host, reference = dict(session.host), session.reference
     return {
         "succeeded": succeeded(results),
@@ -73,7 +70,7 @@ def as_data(session: Session, results: list[Result]) -> dict[str, Any]:
     }
 
 
-def error_as_data(setup: Setup, error: BaseException) -> dict[str, Any]:
+def error_as_data(setup: Setup, error: BaseException) -> dict[str, object]:
     """For a run that did not reach its end, as when TensorRT-LLM won't load."""
     return {
         "succeeded": False,
@@ -86,14 +83,14 @@ def error_as_data(setup: Setup, error: BaseException) -> dict[str, Any]:
     }
 
 
-def _surroundings() -> dict[str, Any]:
+def _surroundings() -> dict[str, object]:
     return {
         "platform": platform.platform(),
-        "environment": {name: text for name, text in os.environ.items() if name.startswith("TLLM_EXT_")},
+        "environment": settings.variables(),
     }
 
 
-def _versions(host: dict[str, Any]) -> dict[str, Any]:
+def _versions(host: dict[str, object]) -> dict[str, object]:
     return {
         "tensorrt_llm_ext": __version__,
         **host,

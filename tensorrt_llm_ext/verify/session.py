@@ -4,17 +4,30 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
-from ..overlay import State
+from ..overlay.plan import all_patches
+from ..patches.record import State
+from ..patches.trial import Case, Failed, Skipped
 from . import in_engine
-from .cases import CASES, SMALL_CACHE, Case
 from .engine import EngineError, EngineProcess, Setup
-from .judge import Agreement, Failed, Skipped
+from .judge import Agreement
 from .reference import Reference
-from .trial import Trial
+from .trial import LiveTrial
+
+#: Small enough that upstream would cut every request to 256 tokens, and that one of the widest can't fit.
+SMALL_CACHE = 2048
+
+
+def cases() -> dict[str, Case]:
+    """By patch, in the order in which they run, which keeps those of one engine together."""
+    found = {patch.name: patch.case for patch in all_patches() if patch.case}
+    engines = [case.engine for case in found.values()]
+    return dict(
+        sorted(found.items(), key=lambda item: (-engines.count(item[1].engine), repr(item[1].engine)))
+    )
 
 
 @dataclass
@@ -33,7 +46,7 @@ class Session:
     def __init__(self, setup: Setup, reference: Reference) -> None:
         self.setup, self.reference = setup, reference
         self._process = EngineProcess()
-        self._engine: dict[str, Any] | None = None
+        self._engine: Mapping[str, object] | None = None
         self._failed_starts: dict[str, str] = {}
         try:
             self.states, self.host = self._process.call(setup.start_deadline, in_engine.describe)
@@ -44,7 +57,7 @@ class Session:
             raise
 
     def results(self) -> Iterator[Result]:
-        for name, case in CASES.items():
+        for name, case in cases().items():
             began = time.monotonic()
             result = self._without_running(name, case) or self._run(name, case)
             result.seconds = round(time.monotonic() - began, 1)
@@ -76,7 +89,7 @@ class Session:
         except EngineError as error:
             reason = self._failed_starts[repr(case.engine)] = f"the engine did not start: {error}"
             return Result(name, "FAILED", reason, log=error.log)
-        trial = Trial(self.setup, self.reference, self._process)
+        trial = LiveTrial(self.setup, self.reference, self._process)
         try:
             return Result(name, "passed", case.run(trial), trial.agreements)
         except Skipped as reason:
@@ -86,16 +99,16 @@ class Session:
         except EngineError as error:
             return Result(name, "FAILED", str(error), log=error.log)
 
-    def _start(self, engine: dict[str, Any] | None) -> None:
+    def _start(self, engine: Mapping[str, object] | None) -> None:
         if not self._process.alive:
             self._process.close()
             self._process, self._engine = EngineProcess(), None
-        if engine is self._engine:
+        if engine == self._engine:
             return
         setup = self.setup
         cache = SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * SMALL_CACHE
         ranks = {"tensor_parallel_size": setup.tp, "pipeline_parallel_size": setup.pp}
-        arguments = engine and {**engine, **ranks, "kv_cache_config": {"max_tokens": cache}}
+        arguments = {**engine, **ranks, "kv_cache_config": {"max_tokens": cache}} if engine else None
         if arguments and arguments.get("num_postprocess_workers"):
             arguments["postprocess_tokenizer_dir"] = setup.model  # or each asks the Hub for a model "None"
         self._process.call(setup.start_deadline, in_engine.start, setup.model, arguments)

@@ -4,7 +4,7 @@ import gc
 import threading
 import time
 
-from tensorrt_llm_ext.telemetry import counts
+import tensorrt_llm_ext
 from tests.harness import oracle
 from tests.harness.requests import sampling_params
 
@@ -18,7 +18,7 @@ def executor_of(llm):
 
 
 def count_of(llm, event):
-    return counts[event]
+    return tensorrt_llm_ext.counters(llm)[event]
 
 
 def held(llm):

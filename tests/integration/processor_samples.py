@@ -9,7 +9,7 @@ import time
 import torch
 
 from tensorrt_llm_ext.processors import Processor
-from tensorrt_llm_ext.trtllm.swap import Swapped
+from tensorrt_llm_ext.seams.scopes import Swapped
 from tests.harness import models
 from tests.harness.requests import answer_of, generate, sampling_params
 

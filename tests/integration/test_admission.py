@@ -210,7 +210,7 @@ def test_beams_are_refused_on_another_attention_backend(trtllm_host, engines):
 def what_bars_beams(llm):
     from tensorrt_llm._torch.pyexecutor.mamba_cache_manager import MambaHybridCacheManager
 
-    from tensorrt_llm_ext.trtllm.beam_support import what_bars_beams
+    from tensorrt_llm_ext.seams.features import what_bars_beams
 
     executor = executor_of(llm)
     caches = executor.kv_cache_manager, object.__new__(MambaHybridCacheManager)
@@ -228,7 +228,7 @@ def generate_as_if(llm, feature, requests):
     import dataclasses
     from unittest import mock
 
-    from tensorrt_llm_ext.trtllm.beam_support import what_bars_beams
+    from tensorrt_llm_ext.seams.features import what_bars_beams
 
     executor = executor_of(llm)
     config, cache = executor.model_engine.model.model_config.pretrained_config, executor.kv_cache_manager
@@ -238,7 +238,9 @@ def generate_as_if(llm, feature, requests):
         "FP4 KV cache": mock.patch.object(cache, "kv_cache_pool_pointers", with_scales),
     }[feature]:
         bar = what_bars_beams(executor.model_engine, cache)
-    with mock.patch.object(executor, "capacity", dataclasses.replace(executor.capacity, bars_beams=bar)):
+    with mock.patch.object(
+        executor.ext, "capacity", dataclasses.replace(executor.ext.capacity, bars_beams=bar)
+    ):
         return generate(llm, requests)
 
 

@@ -70,7 +70,7 @@ def disagreements_with_the_kernel(llm):
     import torch
     from tensorrt_llm.functional import AllReduceStrategy
 
-    from tensorrt_llm_ext.trtllm.allreduce import needs_nccl
+    from tensorrt_llm_ext.patches.allreduce_guard import needs_nccl
     from tests.standin.kernels import collectives
 
     def fails(tensor, ranks, name):

@@ -76,7 +76,8 @@ def test_links_lead_to_files(page):
 def test_the_table_of_patches_is_made_from_their_records():
     text = (ROOT / "docs/architecture.md").read_text()
     rows = [
-        f"| `{patch.name}` | {', '.join(f'`{name}`' for name in patch.requires)} | {patch.fault} |"
+        f"| `{patch.name}` | {', '.join(f'`{name}`' for name in patch.requires)} | {patch.fault} "
+        f"| {patch.report} | {patch.remove_when} |"
         for patch in all_patches()
     ]
     assert "\n".join(rows) in text, "docs/architecture.md should hold:\n" + "\n".join(rows)

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 
 from tensorrt_llm_ext.beams.state import STEP
-from tensorrt_llm_ext.telemetry import counts
+from tensorrt_llm_ext.scheduling.limits import Limit
+from tensorrt_llm_ext.seams.schedule import LAUNCHING
 from tests.harness import models, oracle
 from tests.harness.requests import Request, generate
 
@@ -36,13 +37,14 @@ def generate_with_a_bad_entry(llm, position, value):
             if request.py_prompt_len == VICTIM_LEN and request.py_decoding_iter >= 3:
                 with torch.inference_mode():
                     if position == "lane":
-                        executor.model_engine.rows.inheritance.lanes[request.py_seq_slot, 0] = value
+                        executor.ext.inheritance.lanes[request.py_seq_slot, 0] = value
                     elif position == "step":
-                        sampler.searcher.state.integers[request.py_seq_slot, STEP] = value
+                        executor.ext.searcher.state.integers[request.py_seq_slot, STEP] = value
                     else:
                         sampler.get_cache_indirection()[request.py_seq_slot, :, position] = value
         return schedule()
 
+    counts = executor.ext.counts
     before = counts["guard_trips"]
     with mock.patch.object(executor, "_schedule", spoil_and_schedule):
         return generate(llm, [VICTIM, *OTHERS]), counts["guard_trips"] - before
@@ -109,11 +111,11 @@ def test_without_the_patch_an_overrun_ends_every_request(trtllm_host, engines):
 
 
 def _fault(name, executor):
-    guard = executor.launch_guard
+    limits = executor.ext.limits
     return {
-        "beams": lambda: mock.patch.object(guard, "most_beams", (4, "search state")),
-        "tokens": lambda: mock.patch.object(guard, "most_tokens", (7, "buffer of input tokens")),
-        "rows": lambda: mock.patch.object(guard, "most_rows", (7, "table of block offsets")),
+        "beams": lambda: mock.patch.object(limits, "beams", Limit(4, "search state")),
+        "tokens": lambda: mock.patch.object(limits, "tokens", Limit(7, "buffer of input tokens")),
+        "rows": lambda: mock.patch.object(limits, "rows", Limit(7, "table of block offsets")),
     }[name]()
 
 
@@ -155,7 +157,7 @@ def test_beams_do_not_run_in_graphs_whose_workspace_has_moved(trtllm_host, engin
 
 
 def generate_with_no_slots(llm):
-    with mock.patch.object(executor_of(llm).launch_guard, "most_slots", (0, "search state")):
+    with mock.patch.object(executor_of(llm).ext.limits, "slots", Limit(0, "search state")):
         return generate(llm, [VICTIM])
 
 
@@ -171,7 +173,7 @@ def test_slots_suffice_when_overlap_turns_them_over_at_every_pass(trtllm_host, e
 
 def test_guards_are_off_at_width_one(trtllm_host, engines):
     def has_guard(llm):
-        return hasattr(executor_of(llm), "launch_guard")
+        return executor_of(llm).ext.limits is not None
 
     assert engines.get(trtllm_host).call(has_guard)
     assert not engines.get(trtllm_host, max_beam_width=1).call(has_guard)
@@ -181,8 +183,8 @@ def device_reads_while_screening(llm):
     """With `TLLM_EXT_CHECK` off, then on: the calls that would wait for the device."""
     from torch.overrides import TorchFunctionMode
 
-    guard, calls, found = executor_of(llm).launch_guard, [], []
-    screen = guard.screen
+    limits, calls, found = executor_of(llm).ext.limits, [], []
+    (screen,) = LAUNCHING.handlers
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
@@ -194,7 +196,10 @@ def device_reads_while_screening(llm):
             screen(*args)
 
     for checks_values in (False, True):
-        with mock.patch.multiple(guard, checks_values=checks_values, screen=watched):
+        with (
+            mock.patch.object(limits, "checks_values", checks_values),
+            mock.patch.object(LAUNCHING, "handlers", (watched,)),
+        ):
             generate(llm, OTHERS)
         found.append(set(calls) - {"__get__", "stride", "data_ptr"})
     return found

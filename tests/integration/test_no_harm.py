@@ -78,7 +78,8 @@ def sampler_call(llm, kind):
     """What our wrapper does with the engine of that kind: upstream's function's arguments, and the result."""
     from tensorrt_llm.llmapi.llm_args import CacheTransceiverConfig, SamplerType
 
-    from tensorrt_llm_ext.patches.beam_sampler import instantiate_sampler
+    from tensorrt_llm_ext.seams import startup
+    from tensorrt_llm_ext.seams.state import EngineState
 
     real = llm._executor.engine
     changes = {
@@ -94,14 +95,19 @@ def sampler_call(llm, kind):
     mapping = real.dist.mapping
     engine = SimpleNamespace(
         model=SimpleNamespace(model_config=SimpleNamespace(is_generation=kind != "reward")),
+        ext=EngineState(),
     )
+    choose, *_ = startup.ENGINE_BUILT.handlers
+    choose(engine, llm_args)
     calls = []
 
     def upstream(*args, **kwargs):
         calls.append((args, kwargs))
         return real.sampler.plain
 
-    chosen = instantiate_sampler(upstream, engine, llm_args, mapping, max_beam_width=8, anything="else")
+    chosen = startup._build_sampler(
+        upstream, None, engine, llm_args, mapping, max_beam_width=8, anything="else"
+    )
     untouched = calls == [((engine, llm_args, mapping), {"max_beam_width": 8, "anything": "else"})]
     return untouched, type(chosen).__name__
 
@@ -200,26 +206,23 @@ def test_lora_and_multimodal_requests_pass_through(trtllm_host, engines):
 def enqueued_request(llm, engine_kind):
     from tensorrt_llm.executor.request import GenerationRequest
 
-    engine = {"TensorRT": object(), "AutoDeploy": SimpleNamespace(sampler=llm._executor.engine.sampler.plain)}
+    from tensorrt_llm_ext.seams.state import of_executor
+
+    engine = {
+        "TensorRT": object(),
+        "AutoDeploy": SimpleNamespace(ext=of_executor(SimpleNamespace(model_engine=object()))),
+    }
     worker = SimpleNamespace(engine=engine[engine_kind], _is_pytorch_backend=engine_kind != "TensorRT")
     params = sampling_params(llm, n=2, use_beam_search=True, repetition_penalty=1.3, logits_processor=print)
     return hand_on(worker, GenerationRequest([1, 2], params))
 
 
 def hand_on(worker, request):
-    """How many wrappers `_enqueue_request` has, and whether each hands the caller's request on."""
-    from tensorrt_llm_ext.overlay.plan import all_patches
+    """How many patches see a request that is enqueued, and whether upstream gets the caller's own."""
+    from tensorrt_llm_ext.seams import submit
 
-    wrappers = [
-        wrapper
-        for patch in all_patches()
-        for seam, wrapper in patch.wrappers
-        if seam.path[-1] == "_enqueue_request"
-    ]
-    seen = [
-        wrapper(lambda *args, **kwargs: (args, kwargs), worker, request, queue="q") for wrapper in wrappers
-    ]
-    return len(seen), all(call == ((worker, request), {"queue": "q"}) for call in seen)
+    args, kwargs = submit._enqueue(lambda *args, **kwargs: (args, kwargs), worker, request, queue="q")
+    return len(submit.ENQUEUE.handlers), args[0] is request and kwargs == {"queue": "q"}
 
 
 @pytest.mark.parametrize("engine_kind", ["TensorRT", "AutoDeploy"])
@@ -236,15 +239,23 @@ def replaced_attributes(llm):
     import inspect
 
     import tensorrt_llm_ext
-    from tensorrt_llm_ext.overlay.plan import all_patches
+    from tensorrt_llm_ext.overlay import installer
+    from tensorrt_llm_ext.overlay.needs import modules_of
+    from tensorrt_llm_ext.seams.source import Site
+    from tensorrt_llm_ext.seams.state import MAKERS
+
+    for module in (module for patch in installer.all_patches() for module in modules_of(patch.name)):
+        importlib.import_module(f"tensorrt_llm_ext.{module}")
+    hooks = [hook for patch in installer.all_patches() for hook, _ in patch.handlers]
+    sites = [wrapping.site for hook in hooks for wrapping in hook.wrappings]
+    sites += [Site(f"{owner.target}.ext") for owner in MAKERS]
 
     def snapshot():
         found = {}
-        for seam in (seam for patch in all_patches() for seam, _ in patch.wrappers):
-            module = importlib.import_module(f"tensorrt_llm.{seam.module}")
-            found[seam.target] = inspect.getattr_static(
-                functools.reduce(getattr, seam.path[:-1], module), seam.path[-1], None
-            )
+        for site in sites:
+            module = importlib.import_module(f"tensorrt_llm.{site.module}")
+            owner = functools.reduce(getattr, site.path[:-1], module)
+            found[site.target] = inspect.getattr_static(owner, site.path[-1], None)
         return found
 
     before = snapshot()

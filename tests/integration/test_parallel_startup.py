@@ -133,7 +133,8 @@ def pretend_another_upstream(another):
     """On rank 1, `mixed_widths` finds a tree that it can't patch."""
     if number() == 1:
         overlay = importlib.import_module("tensorrt_llm_ext.overlay")
-        finding = overlay.Finding(overlay.State.UNSUPPORTED, "a seam is missing")
+        record = importlib.import_module("tensorrt_llm_ext.patches.record")
+        finding = record.Finding(record.State.UNSUPPORTED, "a seam is missing")
         patch = importlib.import_module("tensorrt_llm_ext.patches.mixed_widths").PATCH
         patch.probe, patch.usual_probe = (
             ((lambda _: finding), patch.probe) if another else (patch.usual_probe, None)

@@ -53,8 +53,8 @@ def test_upstream_alone_mixes_them_up(trtllm_host, engines):
 def generate_and_note_the_order(llm, requests):
     """The answers, and rank 0's waits, refills and records in the order in which they came."""
     executor, events = executor_of(llm), []
-    engine, cache = executor.model_engine, executor.kv_cache_manager
-    event, refill = engine.inputs_sent, cache.copy_batch_block_offsets
+    state, cache = executor.ext, executor.kv_cache_manager
+    event, refill = state.inputs_sent, cache.copy_batch_block_offsets
 
     class Noting:
         def synchronize(self):
@@ -65,12 +65,12 @@ def generate_and_note_the_order(llm, requests):
             events.append("record")
             event.record()
 
-    engine.inputs_sent = Noting()
+    state.inputs_sent = Noting()
     cache.copy_batch_block_offsets = lambda *args: (events.append("refill"), refill(*args))
     try:
         return generate(llm, requests), events
     finally:
-        engine.inputs_sent = event
+        state.inputs_sent = event
         del cache.copy_batch_block_offsets
 
 

@@ -82,7 +82,7 @@ def test_it_is_the_hashes_that_keep_prompts_apart(trtllm_host, engines):
     requests = [Request(mixed_prompt([73, 74], rows(seed, 40), [75]), max_tokens=5) for seed in (73, 74)]
 
     def without_hashes(llm):
-        with mock.patch("tensorrt_llm_ext.trtllm.prompt_embeds_submit._cache_keys", return_value=None):
+        with mock.patch("tensorrt_llm_ext.patches.prompt_embeds.prompts._cache_keys", return_value=None):
             return [generate(llm, [request])[0] for request in requests]
 
     first, second = engines.get(trtllm_host).call(without_hashes)
@@ -114,7 +114,7 @@ def test_a_paused_request_is_prefilled_again_with_its_rows(trtllm_host, engines)
 
 def test_each_row_enters_one_pass_and_other_passes_are_upstreams_own(trtllm_host, engines):
     def rows_per_pass(llm, request):
-        from tensorrt_llm_ext.trtllm import prompt_embeds_engine as ours
+        from tensorrt_llm_ext.patches.prompt_embeds import passes as ours
 
         with mock.patch.object(ours, "embed_with_rows", wraps=ours.embed_with_rows) as embed:
             assert generate(llm, [request])[0].error is None
@@ -155,9 +155,9 @@ def test_output_that_includes_the_prompt_decodes_no_placeholder(trtllm_host, eng
 
 def test_the_worker_keeps_the_range_check_outside_the_spans(trtllm_host, engines):
     def with_a_stray_id(llm):
-        from tensorrt_llm_ext.trtllm.prompt_embeds_submit import tokens_prompt
+        from tensorrt_llm_ext.patches.prompt_embeds.prompts import as_tokens
 
-        prompt = tokens_prompt(llm, spoken(88), None, None)
+        prompt = as_tokens(llm, spoken(88), None, False)
         prompt["prompt_token_ids"][0] = PLACEHOLDER
         return generate(llm, [Request(prompt, max_tokens=2)])[0]
 

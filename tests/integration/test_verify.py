@@ -15,8 +15,11 @@ from tests.harness.processes import DEADLINE, run
 
 #: Each leaves its patch applied, and wrong.
 BREAKAGES = {
-    "penalties": ("trtllm.processing_requests.with_penalties(request)", "request"),
-    "queued_aborts": ("trtllm.queued_aborts.activate_aborted(executor)", "__import__('os').abort()"),
+    "penalties": ("Penalties(recipes)", "Penalties([])"),
+    "queued_aborts": (
+        "@PATCH.on(schedule.CANCELLING)",
+        "PATCH.on(schedule.CANCELLING)(lambda _: __import__('os').abort())",
+    ),
 }
 
 
@@ -69,7 +72,7 @@ def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path
     assert named(cases, "failed") == set(BREAKAGES)
     assert "transformers" in cases["penalties"]["detail"]
     assert "process ended" in cases["queued_aborts"]["detail"]
-    assert "handle_canceled_requests" in cases["queued_aborts"]["log"]
+    assert "queued_aborts.py" in cases["queued_aborts"]["log"]
     assert cases["openai_server"]["outcome"] == "passed"  # on a new engine, after the crash
     assert "TLLM_EXT_DISABLE" in cases["postprocess_workers"]["detail"]
     assert "--tp 2" in cases["allreduce_guard"]["detail"]

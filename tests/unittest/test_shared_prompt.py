@@ -168,7 +168,7 @@ def compare_embedded(device):
     """Rounding may change which beams win, so each is held to the score that `transformers` gives it."""
     import transformers
 
-    from tensorrt_llm_ext import telemetry
+    from tensorrt_llm_ext import counters
     from tensorrt_llm_ext.embedded import LLM, SamplingParams
 
     torch.manual_seed(0)
@@ -191,13 +191,12 @@ def compare_embedded(device):
         model.save_pretrained(path)
         llm = LLM(path, max_beam_width=3, dtype="float16", device=device, skip_tokenizer_init=True)
     llm._engine._model._kernels._can_run = True
-    before = telemetry.counts["steps.shared_prompt"]
     for prompt, result in zip(prompts, llm.generate(prompts, params, use_tqdm=False), strict=True):
         for output in result.outputs:
             log_probs = model(torch.tensor([prompt + output.token_ids])).logits[0].log_softmax(dim=1)
             expected = log_probs[range(len(prompt) - 1, len(log_probs) - 1), output.token_ids].sum()
             assert output.cumulative_logprob == pytest.approx(expected.item(), abs=0.03)
-    assert telemetry.counts["steps.shared_prompt"] - before == 4
+    assert counters(llm)["steps.shared_prompt"] == 4
 
 
 @needs_cuda

@@ -1,7 +1,8 @@
 import pytest
 
-from tensorrt_llm_ext.overlay import SourceTree, State
+from tensorrt_llm_ext.patches.record import State
 from tensorrt_llm_ext.patches.single_step_greedy import probe
+from tensorrt_llm_ext.seams.source import SourceTree
 from tests.harness import hosts
 
 

@@ -11,17 +11,16 @@ import pytest
 
 from tensorrt_llm_ext import __version__, cli
 from tensorrt_llm_ext.overlay.plan import all_patches
+from tensorrt_llm_ext.patches.trial import Answer, Ask, Failed, Output, Skipped
 from tensorrt_llm_ext.scheduling.admission import Capacity
 from tensorrt_llm_ext.verify import report
-from tensorrt_llm_ext.verify.cases import CASES
 from tensorrt_llm_ext.verify.engine import EngineError, EngineProcess
-from tensorrt_llm_ext.verify.judge import Failed, Skipped, judge
+from tensorrt_llm_ext.verify.judge import judge
 from tensorrt_llm_ext.verify.reference import Reference
-from tensorrt_llm_ext.verify.request import Answer, Output, Request
-from tensorrt_llm_ext.verify.session import Result
+from tensorrt_llm_ext.verify.session import Result, cases
 from tests.harness import models, oracle, requests
 
-BEAMS = Request(models.prompt(1), 4)
+BEAMS = Ask(models.prompt(1), 4)
 
 
 @pytest.fixture(scope="module")
@@ -36,13 +35,13 @@ def tolerating(reference, tolerance):
 
 
 def test_every_patch_has_a_case():
-    assert set(CASES) == {patch.name for patch in all_patches()}
+    assert set(cases()) == {patch.name for patch in all_patches()}
 
 
 def test_the_reference_is_transformers(reference):
     end_id = reference.expected(BEAMS).outputs[0].token_ids[3]
     fields = {"max_tokens": 8, "end_id": end_id, "length_penalty": 0.5}
-    right = oracle.expected("llama", requests.Request(BEAMS.prompt, 4, **fields))
+    right = oracle.expected("llama", requests.Ask(BEAMS.prompt, 4, **fields))
     outputs = [Output(output.token_ids, output.cumulative_logprob) for output in right]
     assert len({len(output.token_ids) for output in outputs}) > 1
     agreement = judge(reference, replace(BEAMS, **fields), Answer(outputs))
@@ -73,7 +72,7 @@ def test_other_beams_pass_only_after_a_near_tie(reference):
 
 
 def test_a_runner_up_token_passes_only_within_the_tolerance(reference):
-    request = Request(models.prompt(2), max_tokens=1)
+    request = Ask(models.prompt(2), max_tokens=1)
     best = reference.scores_along(request, [0])[0].topk(2)
     gap, answer = (best.values[0] - best.values[1]).item(), Answer([Output([best.indices[1].item()])])
     assert not judge(tolerating(reference, 1.1 * gap), request, answer).identical

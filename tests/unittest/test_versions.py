@@ -6,18 +6,19 @@ import sys
 
 import pytest
 
-from scripts.upstreaming.reliance import make_record
-from tensorrt_llm_ext.overlay import SourceTree, State
-from tensorrt_llm_ext.overlay.indexed import IndexedTree
+from scripts.record_upstream import make_record
+from tensorrt_llm_ext.overlay.needs import needs_of
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
 from tensorrt_llm_ext.overlay.tested import fingerprint, record
-from tensorrt_llm_ext.versions import layouts
+from tensorrt_llm_ext.patches.record import State
+from tensorrt_llm_ext.seams.source import SourceTree
+from tensorrt_llm_ext.settings import Settings
 from tests.harness import hosts, sources
 from tests.harness.sources import EXECUTOR
 
 needs_source = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
 NAMES = [patch.name for patch in all_patches()]
-LARGE = [name for name in NAMES if name not in layouts.SMALL]
+LARGE = [patch.name for patch in all_patches() if patch.can_change_tokens]
 _parsed = {}
 
 
@@ -31,7 +32,7 @@ class Tree(SourceTree):
 
 
 def status(copy, untested=False, disabled=()):
-    return Plan(Tree(copy.package), all_patches(), set(disabled), untested).status()
+    return Plan(Tree(copy.package), all_patches(), Settings(frozenset(disabled), untested=untested)).status()
 
 
 def status_command(*arguments):
@@ -50,45 +51,19 @@ def copy(tmp_path):
 
 @needs_source
 def test_the_record_has_all_that_the_patches_use_of_upstream():
-    derived, stored = make_record(hosts.source_root() / "tensorrt_llm", ()), record()
+    derived, stored = make_record(Tree(hosts.source_root() / "tensorrt_llm")), record()
     unrecorded = [
-        f"{name}: {entry}"
-        for name, used in derived["patches"].items()
-        for kind, entries in used.items()
-        for entry in set(entries).difference(stored["patches"].get(name, {}).get(kind, ()))
-    ]
-    unrecorded += [name for name in derived["patches"] if name not in stored["patches"]]
-    unrecorded += [
         t for t, (now,) in derived["functions"].items() if now not in stored["functions"].get(t, ())
     ]
-    assert not unrecorded, "run scripts/record_upstream.py"
-    assert {"py_seq_slot", "cum_log_probs"} <= set(derived["patches"]["beam_sampler"]["names"])
+    assert not unrecorded and derived["unseen"] == stored["unseen"], "run scripts/record_upstream.py"
 
 
-@needs_source
-def test_the_recorded_lines_give_the_same_definitions_as_whole_files():
-    indexed, whole = (kind(hosts.source_root() / "tensorrt_llm") for kind in (IndexedTree, Tree))
-    indexed.parse = lambda module: indexed.file(module) and pytest.fail(f"{module} is parsed whole")
-    for module, spans in record()["lines"].items():
-        for name in spans:
-            assert fingerprint(indexed.find(f"{module}:{name}")) == fingerprint(
-                whole.find(f"{module}:{name}")
-            )
-    assert not Plan(indexed, all_patches(), set(), untested=False).status().named(State.UNSUPPORTED)
-
-
-@needs_source
-def test_the_recorded_lines_are_not_used_on_a_changed_file(copy):
-    copy.replace(EXECUTOR + "py_executor.py", (r"def _schedule\(", "def _plan("))
-    found = Plan(IndexedTree(copy.package), all_patches(), set(), untested=True).status()
-    assert "_schedule is missing" in found["skipped_steps"].reason
-
-
-def test_the_tables_name_patches_and_seams_that_exist():
-    assert layouts.SMALL | set(layouts.FIXED) <= set(NAMES)
-    seams = [seam for patch in all_patches() for seam in patch.seams]
-    declared = {(seam.target, name) for seam in seams for name in (None, *seam.mentions)}
-    assert set(layouts.EQUIVALENTS) <= declared
+def test_a_patch_needs_what_its_own_code_reaches_and_no_more():
+    sampler, guard = needs_of("beam_sampler"), needs_of("allreduce_guard")
+    assert {"py_seq_slot", "cum_log_probs"} <= sampler.attributes - guard.attributes
+    reached = [{site.path[-1] for site in needs.fixed} for needs in (sampler, guard)]
+    assert {"_handle_responses", "AsyncWorkerMixin", "_collect_py_objects"} <= reached[0] - reached[1]
+    assert "is_mla" not in reached[0]  # beside a function that it does call
 
 
 @needs_source
@@ -160,7 +135,7 @@ def test_the_august_2026_layout_attaches_on_request(tmp_path):
         (r"^class SampleStateTorch\(.*\n", r"\g<0>    single_step_greedy: bool\n"),
     )
     found = status(copy)
-    assert set(found.named(State.APPLIED)) == layouts.SMALL
+    assert set(found.named(State.APPLIED)) == set(NAMES) - set(LARGE)
     assert not any(finding.missing for finding in found.values())
     assert status(copy, untested=True).named(State.APPLIED) == NAMES
     copy.replace(
@@ -269,20 +244,6 @@ async def f(a, /, b: int = 1, *c, d=u"x", **e) -> None:
 """
     assert fingerprint(ast.parse(source).body[0]) == "e970aead3ec2"
     assert fingerprint(ast.parse(source.replace("is not", "is")).body[0]) != "e970aead3ec2"
-
-
-def test_the_compatibility_table_has_every_patch_and_says_how_each_cell_is_known():
-    lines = (hosts.ROOT / "docs/compatibility.md").read_text().splitlines()
-    rows = [
-        [cell.strip(" `") for cell in line.strip("|").split("|")] for line in lines if line.startswith("| `")
-    ]
-    cells = {name: rest for name, *rest in rows if name in NAMES}
-    assert sorted(cells) == sorted(NAMES)
-    assert all(
-        cell.startswith(("run", "read only", "unsupported", "not read"))
-        for row in cells.values()
-        for cell in row
-    )
 
 
 @needs_source

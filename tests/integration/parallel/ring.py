@@ -15,7 +15,7 @@ from mpi4py.util import pkl5
 from tensorrt_llm_ext.beams.options import SearchOptions
 from tensorrt_llm_ext.beams.search import Search
 from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
-from tensorrt_llm_ext.trtllm import host_state
+from tensorrt_llm_ext.patches import single_step_greedy
 
 WORLD = pkl5.Intracomm(MPI.COMM_WORLD)  # what upstream sends with
 SAMPLES = WORLD.rank == WORLD.size - 1
@@ -63,13 +63,14 @@ def hand_over(**fields):
     table = torch.arange(3 * 2 * 6).view(3, 2, 6) * SAMPLES
     sampler = SimpleNamespace(get_cache_indirection=lambda: table)
     state = SimpleNamespace(host=None, single_step_greedy=False, use_host_stop_criteria=False)
-    state.requests = [SimpleNamespace(py_seq_slot=slot, max_beam_num_tokens=3) for slot in (2, 0)]
+    requests = [SimpleNamespace(py_seq_slot=slot, max_beam_num_tokens=3) for slot in (2, 0)]
+    state.scheduled_requests = SimpleNamespace(all_requests=lambda: requests)
     state.beam_history_builders = None
     if SAMPLES:
         vars(state).update(fields, host=SimpleNamespace(new_tokens=[7, 8]))
-        host_state.pack(sampler, state)
+        single_step_greedy.pack(sampler, state)
     state.host = round_the_ring(state.host)
-    host_state.unpack(sampler, state)
+    single_step_greedy.unpack(sampler, state)
     builders = state.beam_history_builders
     return {
         "flags": (state.single_step_greedy, state.use_host_stop_criteria),

@@ -85,7 +85,7 @@ def _stop():
 
 
 def _describe(request, sampler):
-    width, search = request.sampling_config.beam_width, getattr(request, "py_search", None)
+    width, search = request.sampling_config.beam_width, request.ext.search
     if search is None or request.is_finished or not search.trellis.steps:
         return request.is_finished, [request.get_tokens(beam) for beam in range(width)], None
     table = sampler.get_cache_indirection()[request.py_seq_slot, :width].tolist()

@@ -1,0 +1,55 @@
+"""The caller's side of a beam request's responses."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ...seams import names, respond
+from ...seams.scopes import NOTHING, Scope
+from . import PATCH
+
+if TYPE_CHECKING:
+    from ...seams.api import Output, Payload, Result
+
+
+@PATCH.on(respond.READING)
+def read_hypotheses(result: Result, response: object) -> Scope:
+    payload = getattr(response, "result", None) if result.sampling_params.use_beam_search else None
+    is_ours = isinstance(payload, names.LlmResult) and "ext_prompt" in vars(payload)
+    return _reading(result, payload) if payload and is_ours else NOTHING
+
+
+@contextlib.contextmanager
+def _reading(result: Result, payload: Payload) -> Iterator[None]:
+    result.use_trtllm_sampler = True  # to upstream: each response holds all log-probabilities so far
+    if payload.is_final:
+        del result._outputs[len(payload.output_token_ids) :]  # fewer sequences may exist than were asked for
+    if start := len(payload.ext_prompt):
+        # Upstream would find stop strings in the prompt, and count it against logprobs and logits.
+        payload.output_token_ids = [tokens[start:] for tokens in payload.output_token_ids]
+    yield
+    if payload.ext_prompt:
+        for output in result.outputs:
+            _prepend(payload.ext_prompt, output, result)
+    if payload.is_final:
+        return
+    # The search ends hypotheses on stop strings itself. Upstream has just ended the whole request on one.
+    result._done = False
+    for output in result.outputs:
+        output.finish_reason = output.stop_reason = None
+        output.text = output.text.rstrip("\ufffd")  # the next token may complete the character
+
+
+def _prepend(prompt: list[int], output: Output, result: Result) -> None:
+    params, generated = result.sampling_params, output.token_ids
+    output.token_ids = prompt + generated
+    if params.detokenize and result.tokenizer is not None:
+        style = {
+            "skip_special_tokens": params.skip_special_tokens,
+            "spaces_between_special_tokens": params.spaces_between_special_tokens,
+        }
+        cut = len(result.tokenizer.decode(generated, **style)) - len(output.text)  # from a stop string on
+        text = result.tokenizer.decode(output.token_ids, **style)
+        output.text = text[: len(text) - cut]

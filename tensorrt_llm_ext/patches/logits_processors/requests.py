@@ -1,0 +1,124 @@
+"""Processors on their way in: the caller checks and packs them, and the worker makes one `Plan` of them."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...processors.callables import UpstreamCallable
+from ...processors.plan import as_recipe, assemble, listed, pickled
+from ...processors.protocol import Processor
+from ...processors.rule import Context, Recipe, Rule, RuleError
+from ...seams import envelope, features, submit
+from . import PATCH
+
+if TYPE_CHECKING:
+    from ...seams.api import Llm, Params, Submission
+    from ...seams.engine import Executor
+
+
+@dataclass
+class Penalties:
+    """What `penalties` encloses for the plan."""
+
+    recipes: list[Recipe]
+
+
+@dataclass
+class Guided:
+    """What `guided_decoding` encloses for the plan."""
+
+    recipe: Recipe
+
+
+class Parcel(Recipe):
+    """The user's code, pickled by the client and opened only where it runs.
+
+    Sent as an object, one that can't be unpickled would end the worker instead of its own request.
+    """
+
+    runs_user_code = True
+
+    def __init__(self, recipe: Recipe) -> None:
+        self._name, self._pickled = recipe.name, pickled(recipe)
+        self.scores = recipe.scores
+        self.holds_callable = isinstance(recipe, UpstreamCallable)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def open(self) -> Recipe:
+        try:
+            return pickle.loads(self._pickled)
+        except Exception as error:
+            raise RuleError(
+                f"a worker can't unpickle it; define its class in a module that workers can import: {error}"
+            ) from error
+
+    def bind(self, context: Context) -> Rule:
+        return self.open().bind(context)
+
+
+@PATCH.on(submit.PARAMS)
+def with_packed_processors(llm: Llm, params: Params) -> Params:
+    if not (entries := listed(params.logits_processor)):
+        return params
+    if not features.reaches_workers(llm.args):
+        _as_callables(entries)
+        return params
+    recipes = [as_recipe(entry).tokenized(features.inner_tokenizer(llm.tokenizer)) for entry in entries]
+    params = copy.copy(params)
+    params.logits_processor = [
+        Parcel(recipe) if recipe.runs_user_code and not isinstance(recipe, Parcel) else recipe
+        for recipe in recipes
+    ]
+    return params
+
+
+@PATCH.on(submit.ENQUEUE)
+def with_plan(executor: Executor, request: Submission) -> Submission:
+    params, state = request.sampling_params, executor.ext
+    if not (entries := listed(params.logits_processor)):
+        return request
+    if not state.served:
+        has_parcels = any(isinstance(entry, Parcel) for entry in entries)
+        callables = _as_callables(entries)
+        return envelope.changed(request, logits_processor=callables) if has_parcels else request
+    own: list[Recipe] = []
+    fields: list[Recipe] = []
+    guided, others, tokenizer = None, [], state.vocabulary and state.vocabulary.tokenizer
+    for entry in entries:
+        if isinstance(entry, Penalties):
+            fields = entry.recipes
+        elif isinstance(entry, Guided):
+            guided = entry.recipe
+        elif callable(entry) or isinstance(entry, (Processor, Recipe)):
+            own.append(as_recipe(entry).tokenized(tokenizer))
+        else:
+            others.append(entry)
+    plan = assemble(params, tokenizer, own, fields, guided)
+    return envelope.enclose(request, plan, logits_processor=others) if plan else request
+
+
+def _as_callables(entries: list[object]) -> list[object]:
+    """For an engine that keeps upstream's sampler."""
+    callables = []
+    for entry in entries:
+        if (
+            isinstance(entry, Parcel)
+            and entry.holds_callable
+            and isinstance(held := entry.open(), UpstreamCallable)
+        ):
+            entry = held.function
+        elif isinstance(entry, (Processor, Recipe)):
+            raise ValueError(
+                f"{as_recipe(entry).name} can't run on this engine, which takes only plain callables as "
+                "logits processors. It needs the PyTorch backend without speculative decoding, attention "
+                "data parallelism, context parallelism, disaggregated serving, Ray or "
+                'sampler_type="TRTLLMSampler".'
+            )
+        callables.append(entry)
+    return callables

@@ -1,0 +1,71 @@
+"""What an engine's arguments, model and cache allow."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, cast
+
+from . import names
+
+if TYPE_CHECKING:
+    from .api import LlmArgs
+    from .engine import Cache, Embedding, Model, ModelEngine
+
+
+def reaches_workers(llm_args: LlmArgs) -> bool:
+    """False where the overlay runs in the caller's process alone, and must leave requests as they are."""
+    return llm_args.backend == "pytorch" and llm_args.orchestrator_type != "ray"
+
+
+def takes_our_sampler(llm_args: LlmArgs) -> bool:
+    """False where the engine samples as it would without the overlay."""
+    asks_for_another = llm_args.sampler_type == "TRTLLMSampler" or llm_args.mm_encoder_only
+    return not asks_for_another and unserved_feature(llm_args) is None
+
+
+def unserved_feature(llm_args: LlmArgs) -> str | None:
+    transceiver, parallel = llm_args.cache_transceiver_config, llm_args.parallel_config
+    features = {
+        "the Ray orchestrator": llm_args.orchestrator_type == "ray",  # its actors never run the import
+        # Draft tokens add rows that the search knows nothing of.
+        "speculative decoding": llm_args.speculative_config is not None,
+        # The ranks hold different requests, but send their errors in one collective.
+        "attention data parallelism": parallel.enable_attention_dp,
+        # The first step's scores and sources stay behind on the context server.
+        "disaggregated serving": transceiver is not None and transceiver.backend is not None,
+        "context parallelism": parallel.cp_size > 1 or "cp_type" in (parallel.cp_config or {}),
+    }
+    return next((name for name, used in features.items() if used), None)
+
+
+def what_bars_beams(engine: ModelEngine, cache: Cache) -> str | None:
+    """Names the part of the engine in which a beam could not inherit its parent's history."""
+    if (
+        engine.attn_backend.Metadata is not names.TrtllmAttentionMetadata
+    ):  # the others' tables are on the host
+        return f"the attention backend {engine.attn_backend.__name__}"
+    if type(cache) is not names.KVCacheManager:  # recurrent states and sparse indices are kept per request
+        return f"the cache of a recurrent, hybrid or sparse model ({type(cache).__name__})"
+    if names.is_mla(engine.model.model_config.pretrained_config):  # FlashMLA has a table of its own
+        return "multi-head latent attention (MLA)"
+    if cache.kv_cache_pool_pointers.ndim > 2:  # its scales lie in pools that Python can't reach
+        return "an FP4 KV cache"
+    return None
+
+
+def vocab_size_of(model: Model) -> int | None:
+    head = getattr(getattr(model, "llm", model), "lm_head", None)  # a vision model holds its decoder
+    return getattr(head, "num_embeddings", None)
+
+
+def embedding_of(model: Model) -> Embedding | None:
+    """The decoder's table of token embeddings, if it has just one."""
+    decoder = getattr(model, "model", None)
+    children = decoder.children() if decoder is not None and hasattr(decoder, "children") else ()
+    tables = [child for child in children if isinstance(child, names.Embedding)]
+    return cast("Embedding", tables[0]) if len(tables) == 1 else None
+
+
+def inner_tokenizer(tokenizer: object) -> object:
+    """The Hugging Face tokenizer in upstream's wrapper. None if there is none."""
+    inner = getattr(tokenizer, "tokenizer", tokenizer)
+    return inner if hasattr(inner, "get_vocab") else None

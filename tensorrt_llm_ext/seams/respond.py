@@ -1,0 +1,128 @@
+"""A result's way out: from the executor, perhaps through a postprocess worker, to the caller."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from .hooks import Hook, tell, within, wraps
+from .scopes import Scope
+from .source import EXECUTOR, REQUEST, Site, SourceTree
+
+if TYPE_CHECKING:
+    from .api import Response, Result
+    from .engine import Executor, Request
+
+    #: What is sent to the client, then three kinds of metadata.
+    Outcome = tuple[object, object, object, object]
+    Batches = AsyncIterator[list[object] | None]
+
+_POSTPROCESSOR = "executor.postproc_worker:PostprocWorker"
+
+#: Before the executor answers its active requests.
+RESPONDING: Hook[Callable[[Executor], None]] = Hook()
+#: The response to send, or None for none.
+RESPONSE: Hook[Callable[[Request, Response], Response | None]] = Hook(
+    needs=(
+        Site(f"{REQUEST}:LlmResult.__getattr__"),
+        Site(f"{REQUEST}:LogitsStorage.get", ("all_logits", "exclude_last")),
+        Site(
+            "executor.result:GenerationResultBase._handle_sequence",
+            mentions=("output_token_ids", "cum_log_probs", "log_probs", "use_trtllm_sampler", "_outputs"),
+        ),
+    )
+)
+#: In a postprocess worker: stands for its handling of a response, given its records by client id.
+POSTPROCESS: Hook[
+    Callable[[dict[int, object], Response, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
+] = Hook(
+    needs=(
+        Site("executor.proxy:GenerationExecutorProxy.dispatch_result_task", mentions=("ErrorResponse",)),
+        Site("executor.worker:worker_main", mentions=("ProcessPoolExecutor",)),  # a fork keeps the overlay
+    )
+)
+#: The batches that such a worker sends.
+POSTPROCESSED: Hook[Callable[[Batches], Batches]] = Hook()
+#: Round a result's reading and decoding of whatever came for it.
+READING: Hook[Callable[[Result, object], Scope]] = Hook()
+#: Within that: what it should read.
+RECEIVED: Hook[Callable[[Result, object], object]] = Hook()
+#: A result is about to raise this.
+RAISING: Hook[Callable[[Exception], None]] = Hook(
+    needs=(Site("executor.result:GenerationResult._aresult_step", mentions=("_handle_response",)),)
+)
+
+
+def postprocessor_passes_errors_on(tree: SourceTree) -> bool:
+    return tree.has(Site(f"{_POSTPROCESSOR}._mainloop", mentions=("ErrorResponse",)))
+
+
+@wraps(Site(f"{EXECUTOR}._handle_responses", mentions=("create_response",)), RESPONDING)
+def _respond(respond: Callable[..., object], executor: Executor, *args: object, **kwargs: object) -> object:
+    tell(RESPONDING, executor)
+    return respond(*args, **kwargs)
+
+
+@wraps(Site(f"{REQUEST}:LlmRequest.create_response", mentions=("LlmResult",)), RESPONSE)
+def _create_response(
+    create: Callable[..., Response | None], request: Request, *args: object, **kwargs: object
+) -> Response | None:
+    response = create(*args, **kwargs)
+    for change in RESPONSE.handlers:
+        response = None if response is None else change(request, response)
+    return response
+
+
+# The last two names show that it returns four values. In 1.1 it returns fewer.
+@wraps(
+    Site(f"{_POSTPROCESSOR}._handle_input", ("input",), ("_records", "perf_metrics", "disaggregated_params")),
+    POSTPROCESS,
+)
+def _postprocess(handle: Callable[..., Awaitable[Outcome]], worker: Any, input: Any) -> Awaitable[Outcome]:
+    call: Callable[[], Awaitable[Outcome]] = functools.partial(handle, input)
+    for around in reversed(POSTPROCESS.handlers):
+        call = functools.partial(around, worker._records, input.rsp, call)
+    return call()
+
+
+@wraps(Site(f"{_POSTPROCESSOR}._mainloop", mentions=("_handle_input", "Output", "_records")), POSTPROCESSED)
+def _make_batches(make: Callable[[], Batches], _: object) -> Batches:
+    batches = make()
+    for change in POSTPROCESSED.handlers:
+        batches = change(batches)
+    return batches
+
+
+@wraps(
+    Site(
+        "executor.result:DetokenizedGenerationResultBase._handle_response", ("response",), ("_done", "decode")
+    ),
+    READING,
+)
+def _read(read: Callable[[object], None], result: Result, response: object) -> None:
+    with within(READING, result, response):
+        read(response)
+
+
+@wraps(
+    Site("executor.result:GenerationResultBase._handle_response", ("response",), ("_outputs", "res")),
+    RECEIVED,
+)
+def _receive(receive: Callable[[object], None], result: Result, response: object) -> None:
+    for change in RECEIVED.handlers:
+        response = change(result, response)
+    receive(response)
+
+
+@wraps(
+    Site("executor.executor:GenerationExecutor._handle_background_error", ("error",), ("RequestError",)),
+    RAISING,
+    plain=True,
+)
+def _raise(raise_any: Callable[..., None], _: object, *args: object, **kwargs: object) -> None:
+    try:
+        raise_any(*args, **kwargs)
+    except Exception as error:
+        tell(RAISING, error)
+        raise

@@ -1,0 +1,160 @@
+"""The interfaces that differ between versions, behind one face each.
+
+Each picks its own body, by what the source has and never by a version's number: a release that we have not
+seen is a mixture of the shapes before and after it. The bodies know what the Protocols leave out.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import names
+from .hooks import shape
+from .scopes import NOTHING, Scope, shadowed
+from .source import ENGINE, EXECUTOR, PYEXECUTOR, SAMPLER, Site
+
+if TYPE_CHECKING:
+    from .engine import Batch, Executor, GraphRunner, ModelEngine, Request, SampleState
+
+    Keep = Callable[[Request], bool]
+
+_STATE_HOLDS_BATCH = (
+    Site(f"{SAMPLER}:SampleState.scheduled_requests"),
+    Site(f"{EXECUTOR}._forward_step_inter_pp", mentions=("SampleState", "scheduled_requests")),
+)
+_STATE_HOLDS_REQUESTS = (
+    Site(f"{SAMPLER}:SampleState.requests"),
+    Site(f"{EXECUTOR}._forward_step_inter_pp", mentions=("requests", "context_requests_last_chunk")),
+)
+_CONTEXTS_IN_TWO_LISTS = Site(
+    f"{PYEXECUTOR}.scheduler:ScheduledRequests", mentions=("context_requests_chunking",)
+)
+_RUNNER = f"{PYEXECUTOR}.cuda_graph_runner:CUDAGraphRunner"
+
+
+def _untyped(value: object) -> Any:
+    """Lets a body use the names of its own shape."""
+    return value
+
+
+@shape(*_STATE_HOLDS_BATCH)
+def new_sample_state(kind: Callable[..., SampleState], batch: Batch, **fields: object) -> SampleState:
+    return kind(scheduled_requests=batch, **fields)
+
+
+@new_sample_state.otherwise(*_STATE_HOLDS_REQUESTS)
+def _with_requests(kind: Callable[..., SampleState], batch: Batch, **fields: object) -> SampleState:
+    return kind(requests=_untyped(batch).context_requests_last_chunk + batch.generation_requests, **fields)
+
+
+@shape(*_STATE_HOLDS_BATCH)
+def sampled_requests(state: SampleState) -> list[Request]:
+    """Unfinished context chunks may be among them, or not."""
+    return _untyped(state).scheduled_requests.all_requests()
+
+
+@sampled_requests.otherwise(*_STATE_HOLDS_REQUESTS)
+def _listed_requests(state: SampleState) -> list[Request]:
+    return _untyped(state).requests
+
+
+@shape(_CONTEXTS_IN_TWO_LISTS)
+def fill_batch(part: Batch, batch: Batch, keep: Keep) -> Batch:
+    """Gives `part`, which may be `batch` itself, those of its requests that `keep` accepts."""
+    for name in ("context_requests_chunking", "context_requests_last_chunk", "generation_requests"):
+        setattr(part, name, list(filter(keep, getattr(batch, name))))
+    return part
+
+
+@fill_batch.otherwise(Site(f"{PYEXECUTOR}.scheduler:ScheduledRequests", mentions=("context_requests",)))
+def _fill_two_lists(part: Batch, batch: Batch, keep: Keep) -> Batch:
+    part.context_requests = list(filter(keep, batch.context_requests))
+    part.generation_requests = list(filter(keep, batch.generation_requests))
+    return part
+
+
+@shape(*_STATE_HOLDS_BATCH)
+def part_of_state(state: SampleState, keep: Keep, host: object) -> SampleState:
+    """A sample state of the same class for some of the requests, in their order."""
+    batch = _untyped(state).scheduled_requests
+    return _untyped(type(state))(scheduled_requests=fill_batch(type(batch)(), batch, keep), host=host)
+
+
+@part_of_state.otherwise(*_STATE_HOLDS_REQUESTS)
+def _part_of_list(state: SampleState, keep: Keep, host: object) -> SampleState:
+    return _untyped(type(state))(requests=list(filter(keep, _untyped(state).requests)), host=host)
+
+
+@shape(Site(f"{PYEXECUTOR}.py_executor:BatchState.all_requests"))
+def previous_requests(executor: Executor) -> list[Request]:
+    """Those of `previous_batch`, under the overlap scheduler."""
+    return _untyped(executor.previous_batch).all_requests
+
+
+@previous_requests.otherwise(Site(f"{PYEXECUTOR}.py_executor:BatchState.scheduled_requests"))
+def _of_previous_batch(executor: Executor) -> list[Request]:
+    return _untyped(executor.previous_batch).scheduled_requests.all_requests()
+
+
+@shape(Site(f"{EXECUTOR}._handle_errors", ("error_msg", "requests", "charge_budget"), ("active_requests",)))
+def answer_with_error(executor: Executor, request: Request, message: str) -> None:
+    # Requests' own faults would use the error budget up, and shut the engine down.
+    executor._handle_errors(message, requests=[request], charge_budget=False)
+
+
+@answer_with_error.otherwise(
+    Site(f"{EXECUTOR}._handle_errors", ("error_msg", "requests"), ("active_requests",))
+)
+def _without_budget(executor: Executor, request: Request, message: str) -> None:
+    executor._handle_errors(message, requests=[request])
+
+
+@shape(Site(f"{_RUNNER}._get_padded_batch", mentions=("padding_dummy_request", "is_cuda_graph_dummy")))
+def pad_with(runner: GraphRunner, request: Request | None) -> None:
+    _untyped(runner).padding_dummy_request = request
+
+
+@pad_with.otherwise(Site(f"{_RUNNER}._get_or_create_padding_dummy", mentions=("padding_dummy_requests",)))
+def _by_draft_length(runner: GraphRunner, request: Request | None) -> None:
+    _untyped(runner).padding_dummy_requests = {} if request is None else {0: request}
+
+
+@shape(_CONTEXTS_IN_TWO_LISTS, Site(f"{ENGINE}.no_cuda_graph"))
+def prefill_outside_graphs(engine: ModelEngine) -> Scope:
+    """Round a pass with context requests. Later versions give chunks of one token to a graph."""
+    return _untyped(engine).no_cuda_graph()
+
+
+@prefill_outside_graphs.otherwise()
+def _always_outside(engine: ModelEngine) -> Scope:
+    return NOTHING
+
+
+@shape(Site(f"{ENGINE}._apply_logits_processors"))
+def shows_beams_first() -> bool:
+    """Whether upstream gives a callable processor [beams, 1, vocab] rather than [1, beams, vocab]."""
+    return True
+
+
+@shows_beams_first.otherwise()
+def _one_first() -> bool:
+    return False
+
+
+@shape(Site(f"{EXECUTOR}._validate_request", mentions=("check_token_id_range",)))
+def with_range_check(request: Request, check: Callable[[int], bool]) -> Scope:
+    """Round validation, which then asks `check(vocab_size)` whether the prompt's ids are in range."""
+    return shadowed(request, check_token_id_range=check)
+
+
+@with_range_check.otherwise(Site(f"{EXECUTOR}._validate_token_id_range", mentions=("check_token_id_range",)))
+def _in_a_helper(request: Request, check: Callable[[int], bool]) -> Scope:
+    return shadowed(request, check_token_id_range=check)
+
+
+@shape(Site("plugin.plugin:force_all_reduce_deterministic"))
+def reduces_deterministically() -> bool:
+    # It lies beside the helper, which has moved.
+    return _untyped(inspect.getmodule(names.CustomAllReduceHelper)).force_all_reduce_deterministic()
