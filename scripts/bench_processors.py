@@ -1,6 +1,6 @@
 """Microseconds per step of each built-in processor, beside its equivalent in `transformers`.
 
-    python scripts/bench_processors.py [--device cuda] [--requests 1] [--lengths 16 1024] [--only Ban Regex]
+    python scripts/bench_processors.py [--device cuda] [--requests 1] [--lengths 16 1024] [--only Ban Bias]
 
 Our time covers all that a host does for a step: following the beams, editing, and checking the rows. Under
 beams the penalties act on log-probabilities, so both sides' times then include one log-softmax. The peer
@@ -64,10 +64,6 @@ def make_cases(tokenizer, longest, device):
         node = trie
         for token in entry:
             node = node.setdefault(token, {})
-    record = {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}
-
-    def spelled(text):
-        return tokenizer.encode(text, add_special_tokens=False, truncation=True, max_length=length)
 
     def constrained(allowed_after):
         """`allowed_after(generated ids)` as a `prefix_allowed_tokens_fn`."""
@@ -107,15 +103,6 @@ def make_cases(tokenizer, longest, device):
             built_in.Choice(catalogue).without(catalogue[-1000:]), catalogue[0], long_prompt=True
         ),
         "Boost (1,000 phrases)": Case(built_in.Boost(random.integers(1000, 3000, (1000, 3))), free),
-        "Regex": Case(built_in.Regex("([a-z]+ )*[a-z]+"), spelled("the quick brown fox " * length)),
-        "JsonSchema": Case(
-            built_in.JsonSchema({"type": "array", "items": record}),
-            spelled("[" + '{"name": "Ada King"}, ' * length),
-        ),
-        "Grammar": Case(
-            built_in.Grammar('start: term ("+" term)*\nterm: /[0-9]+/ | "(" start ")"'),
-            spelled("(12+3)+" * length),
-        ),
         "repetition_penalty": Case(
             penalties.Repetition(1.3), free, lambda *_: transformers.RepetitionPenaltyLogitsProcessor(1.3)
         ),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import functools
 import importlib.util
 import threading
@@ -49,7 +50,7 @@ class Compiler:
         pieces, end_id = list(Vocabulary(tokenizer).pieces), tokenizer.eos_token_id
         if end_id is None:  # the libraries need one; the request's own takes its place in the masks
             pieces, end_id = [*pieces, b"<end>"], len(pieces)
-        added = tokenizer.added_tokens_decoder
+        added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if i < len(pieces)}
         special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self.lexicon = Lexicon(
@@ -145,6 +146,7 @@ def _libraries(spec: Spec) -> tuple[Library, ...]:
 
 
 _compilers: weakref.WeakKeyDictionary[Any, Compiler] = weakref.WeakKeyDictionary()
+atexit.register(_compilers.clear)  # xgrammar reports each of its objects that outlives it
 
 
 def compiler_for(tokenizer: Any) -> Compiler:
