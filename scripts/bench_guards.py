@@ -17,6 +17,7 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from tensorrt_llm_ext.seams.schedule import LAUNCHING
 from tests.harness import hosts, models
 from tests.harness.engines import EnginePool
 from tests.harness.requests import Request, generate
@@ -28,34 +29,31 @@ NEW_TOKENS = 24
 def measure(llm, batch_size, width, checks_values):
     """Microseconds: the guard, the building of inputs, and the whole step."""
     executor = executor_of(llm)
-    guard, engine = executor.launch_guard, executor.model_engine
-    spans = {"screen": [], "_prepare_tp_inputs": []}
+    engine, spans = executor.model_engine, ([], [])
 
-    def timing(owner, name, batch_index):
-        function = getattr(owner, name)
-
+    def timing(function, batch_index, found):
         def timed(*args, **kwargs):
             start = time.perf_counter()
             result = function(*args, **kwargs)
-            if len(args[batch_index].generation_requests) == batch_size:
-                spans[name].append((start, time.perf_counter() - start))
+            if len(args[batch_index].generation_requests) >= batch_size:
+                found.append((start, time.perf_counter() - start))
             return result
 
-        return mock.patch.object(owner, name, timed)
+        return timed
 
     requests = [
         Request(models.prompt(seed), width, max_tokens=NEW_TOKENS, ignore_eos=True)
         for seed in range(batch_size)
     ]
     with (
-        mock.patch.object(guard, "checks_values", checks_values),
-        timing(guard, "screen", 1),
-        timing(engine, "_prepare_tp_inputs", 0),
+        mock.patch.object(executor.ext.limits, "checks_values", checks_values),
+        mock.patch.object(LAUNCHING, "handlers", [timing(*LAUNCHING.handlers, 1, spans[0])]),
+        mock.patch.object(engine, "_prepare_tp_inputs", timing(engine._prepare_tp_inputs, 0, spans[1])),
     ):
         generate(llm, requests)
-    starts = [start for start, _ in spans["screen"]]
+    starts = [start for start, _ in spans[0]]
     steps = [later - earlier for earlier, later in itertools.pairwise(starts)]
-    durations = [[duration for _, duration in found] for found in spans.values()]
+    durations = [[duration for _, duration in found] for found in spans]
     return [statistics.median(seconds) * 1e6 for seconds in (*durations, steps)]
 
 

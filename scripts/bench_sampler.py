@@ -11,11 +11,18 @@ import sys
 import time
 import warnings
 from collections import Counter
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 from bench_beam_step import END_ID, MAX_SEQ_LEN, PROMPT_LEN, SHAPES, rotating_logits, use_upstream
 from torch.profiler import ProfilerActivity, profile
+
+from tensorrt_llm_ext.beams.options import SearchOptions
+from tensorrt_llm_ext.beams.search import Search
+from tensorrt_llm_ext.overlay.needs import needs_of
+from tensorrt_llm_ext.seams.source import SourceTree
+from tensorrt_llm_ext.seams.state import EngineState, RequestState
 
 LENGTHS = (16, 1000)
 PLAIN_SHAPES = [(1, 32_000), (64, 128_256)]
@@ -35,13 +42,19 @@ def without_flashinfer(slots, width):
 
 
 def our_sampler(slots, width):
+    import tensorrt_llm
     from tensorrt_llm.mapping import Mapping
 
-    from tensorrt_llm_ext.trtllm.sampler import MixedWidthSampler
+    from tensorrt_llm_ext.patches.beam_sampler.sampler import MixedWidthSampler
 
-    table = torch.zeros(slots, width, MAX_SEQ_LEN, dtype=torch.int32, device=DEVICE)
+    for function in needs_of("beam_sampler").shaped:
+        function.pick(SourceTree(Path(tensorrt_llm.__path__[0])))
     engine = SimpleNamespace(
-        max_beam_width=width, max_seq_len=MAX_SEQ_LEN, mapping=Mapping(), cache_indirection_attention=table
+        ext=EngineState(served=True, has_rows=True),
+        llm_args=SimpleNamespace(max_beam_width=width, disable_overlap_scheduler=True),
+        max_seq_len=MAX_SEQ_LEN,
+        mapping=Mapping(),
+        input_ids_cuda=torch.empty(0, device=DEVICE),
     )
     return MixedWidthSampler(torch_sampler(slots, 1), engine)
 
@@ -68,9 +81,13 @@ class Run:
             )
             for slot in range(batch)
         ]
-        if hasattr(sampler, "admit"):
-            for request in self.requests:
-                sampler.admit(request)
+        for request in self.requests:
+            request.ext = RequestState(width)
+            if hasattr(sampler, "plain") and width > 1:
+                request.ext.search = Search(
+                    SearchOptions(width, width, END_ID), PROMPT_LEN, request.py_max_new_tokens
+                )
+                sampler._state.searches.add(request.ext.search)
         context, self.batch = ScheduledRequests(), ScheduledRequests()
         context.context_requests = self.batch.generation_requests = self.requests
         state = sampler.sample_async(context, {"logits": next(inputs)[:batch]}, list(range(batch + 1)))
@@ -91,7 +108,7 @@ class Run:
     def grow_to(self, length):
         """TorchSampler takes its lengths from the requests, so its slow steps needn't all be run."""
         while (request := self.requests[0]).py_decoding_iter < length:
-            if hasattr(request, "py_search"):
+            if request.ext.search:
                 self.step_us()
                 continue
             for request in self.requests:
