@@ -17,7 +17,6 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from tensorrt_llm_ext.seams.schedule import LAUNCHING
 from tests.harness import hosts, models
 from tests.harness.engines import EnginePool
 from tests.harness.requests import Request, generate
@@ -28,6 +27,8 @@ NEW_TOKENS = 24
 
 def measure(llm, batch_size, width, checks_values):
     """Microseconds: the guard, the building of inputs, and the whole step."""
+    from tensorrt_llm_ext.seams.schedule import LAUNCHING  # the engine's, not a pickled copy
+
     executor = executor_of(llm)
     engine, spans = executor.model_engine, ([], [])
 
