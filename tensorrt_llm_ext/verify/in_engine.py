@@ -27,8 +27,9 @@ _engines: list[Llm] = []
 
 def describe() -> tuple[Status, dict[str, Any]]:
     """The patch states, and what they apply to."""
+    version = names.VERSION  # this imports TensorRT-LLM, and so applies the patches
     gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    return status(), {"tensorrt_llm": names.VERSION, "cuda": torch.version.cuda, "gpus": gpus}
+    return status(), {"tensorrt_llm": version, "cuda": torch.version.cuda, "gpus": gpus}
 
 
 def start(model: str, arguments: dict[str, object] | None) -> None:

@@ -11,7 +11,17 @@ import pytest
 from tests.harness.hosts import ROOT
 
 PACKAGE = ROOT / "tensorrt_llm_ext"
-CORE = {"beams", "kernels", "processors", "prompts", "scheduling", "telemetry", "transfer", "vocabulary"}
+CORE = {
+    "beams",
+    "kernels",
+    "processors",
+    "prompts",
+    "scheduling",
+    "settings",
+    "telemetry",
+    "transfer",
+    "vocabulary",
+}
 
 
 def imports_of(part):

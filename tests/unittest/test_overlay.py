@@ -249,9 +249,12 @@ def test_flags_are_read_alike(monkeypatch, text, value):
     assert settings.read() == settings.Settings(frozenset(), value, value, value)
 
 
-def test_a_bad_value_is_named(monkeypatch):
-    monkeypatch.setenv("TLLM_EXT_STRICT", "ture")
-    with pytest.raises(ValueError, match=r"TLLM_EXT_STRICT is 'ture'.*true"):
+@pytest.mark.parametrize(
+    ("name", "text"), [("STRICT", "ture"), *(("COMPILE_SECONDS", bad) for bad in ("3s", "0", "nan"))]
+)
+def test_a_bad_value_is_named(monkeypatch, name, text):
+    monkeypatch.setenv(f"TLLM_EXT_{name}", text)
+    with pytest.raises(ValueError, match=f"TLLM_EXT_{name} is '{text}', but must be"):
         settings.read()
 
 
