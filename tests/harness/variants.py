@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import tempfile
+import zlib
 from pathlib import Path
 
 import safetensors.torch
@@ -16,6 +17,7 @@ from . import models, requests
 
 RANK = 8
 WINDOW = 16
+_EDITION = zlib.crc32(Path(__file__).read_bytes())  # the folders outlive a change of this file
 _PROJECTIONS = {
     **{f"attn_{name}": f"{name}_proj" for name in "qkv"},
     "attn_dense": "o_proj",
@@ -34,7 +36,7 @@ def _kept(save):
 
     @functools.wraps(save)
     def path(*args):
-        folder = Path(models.path("llama")).with_name("-".join(map(str, (save.__name__, *args))))
+        folder = Path(models.path("llama")).with_name("_".join(map(str, (save.__name__, *args, _EDITION))))
         if not folder.is_dir():
             draft = Path(tempfile.mkdtemp(dir=folder.parent))
             with torch.random.fork_rng(devices=[]):
@@ -136,8 +138,8 @@ from transformers import BatchFeature, ProcessorMixin, Qwen2VLImageProcessor
 
 START, IMAGE = 398, 399
 # Upstream would size its memory with images from 16384 pixels square down. Have it use text.
-if registry := sys.modules.get("tensorrt_llm.inputs.registry"):
-    registry.BaseMultimodalDummyInputsBuilder.get_dummy_prompt = lambda self, length: None
+if model := sys.modules.get("tensorrt_llm._torch.models.modeling_qwen2vl"):
+    model.Qwen2VLInputProcessorBase.get_dummy_prompt = lambda self, length: {"prompt": "1 " * min(length, 16)}
 
 
 class Processor(ProcessorMixin):

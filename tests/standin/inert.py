@@ -7,10 +7,16 @@ from types import ModuleType
 # Imported by parts of upstream that the stand-in never runs. An installed copy is preferred.
 PACKAGES = frozenset(
     """accelerate cutlass datasets etcd3 h5py lark llist mistral_common modelopt onnx onnx_graphsurgeon
-    partial_json_parser sentencepiece soundfile torchvision""".split()  # noqa: SIM905
+    pandas partial_json_parser pulp sentencepiece soundfile torchvision""".split()  # noqa: SIM905
 )
 # What the stand-in replaces in part. Calling anything else in them raises, as it would skip real work.
 REPLACED = ("flashinfer", "tensorrt_llm.bindings")
+# Under each of these packages, only the given names exist.
+BOUND = {}
+
+
+def _exists(name):
+    return all(name.rpartition(".")[2] in BOUND[package] for package in BOUND if name.startswith(package))
 
 
 class _Placeholder(type):
@@ -47,7 +53,7 @@ def placeholder(name):
 
 class _Module(ModuleType):
     def __getattr__(self, name):
-        if name.startswith("__"):
+        if name.startswith("__") or not _exists(f"{self.__name__}.{name}"):
             raise AttributeError(name)
         value = placeholder(f"{self.__name__}.{name}")
         setattr(self, name, value)
@@ -70,7 +76,7 @@ class _Finder:
     @classmethod
     def find_spec(cls, name, path=None, target=None):
         parent = sys.modules.get(name.rpartition(".")[0])
-        if name in PACKAGES or isinstance(parent, _Module):
+        if name in PACKAGES or (isinstance(parent, _Module) and _exists(name)):
             return ModuleSpec(name, cls, is_package=True)
         return None
 

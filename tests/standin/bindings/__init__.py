@@ -1,8 +1,9 @@
 """`tensorrt_llm.bindings`: what the PyTorch executor uses works, and the rest is inert."""
 
+import enum
 import sys
 
-from .. import inert
+from .. import inert, native
 from . import configs, executor, kv_cache, llm_request, lora, runtime, schedulers
 from .values import Struct
 
@@ -10,6 +11,7 @@ _ROOT = "tensorrt_llm.bindings"
 
 
 def install():
+    inert.BOUND[_ROOT] = native.names()
     root = _publish(
         _ROOT, runtime, "DataType LayerType LlmRequestState ModelConfig SamplingConfig WorldConfig"
     )
@@ -32,7 +34,33 @@ def install():
     _publish(manager, lora, "PeftCacheManager")
     _publish(manager, schedulers, "ContextChunkingConfig ReqIdsSet")
     _publish(f"{_ROOT}.internal.algorithms", schedulers, "CapacityScheduler MicroBatchScheduler")
+    for name, module in list(sys.modules.items()):
+        if name.startswith(_ROOT):
+            _keep_what_the_tree_binds(module)
     return root
+
+
+def _keep_what_the_tree_binds(module):
+    for name, value in list(vars(module).items()):
+        if not name.startswith("_") and name not in native.names():
+            delattr(module, name)
+        elif isinstance(value, type) and (members := native.members(name)):
+            _restrict(value, *members)
+
+
+def _restrict(cls, attributes, arguments):
+    """The stand-in's own code reaches what is taken away here by private names."""
+    if issubclass(cls, enum.Enum):
+        for name in cls.__members__.keys() - attributes:
+            del cls._member_map_[name]
+            cls._member_names_.remove(name)
+            type.__delattr__(cls, name)
+        return
+    if issubclass(cls, Struct):
+        cls.__unbound__ = cls.__fields__.keys() - attributes - arguments
+    for name, value in list(vars(cls).items()):
+        if not name.startswith("_") and name not in attributes and not isinstance(value, type):
+            delattr(cls, name)
 
 
 def _publish(name, source, names):

@@ -38,7 +38,7 @@ def block_keys(request, length, block_size, partial):
             for digest, position, size in spans
             if start + len(block) > position and start < position + size
         )
-        keys.append(BlockKey(block, extras, request.cache_salt_id, request.lora_task_id))
+        keys.append(BlockKey(block, extras, request._cache_salt_id, request.lora_task_id))
     return keys
 
 

@@ -40,6 +40,30 @@ SchedulerConfig = struct_of(
 )
 
 
+class ExecutorConfig(Struct):
+    """It carries the engine's settings in 1.0.0. It takes any attribute, and keeps them when pickled."""
+
+    __fields__ = dict.fromkeys(
+        """max_beam_width scheduler_config kv_cache_config enable_chunked_context max_batch_size
+        max_num_tokens parallel_config peft_cache_config logits_post_processor_config decoding_config
+        max_queue_size guided_decoding_config cache_transceiver_config gather_generation_logits
+        fail_fast_on_attention_window_too_large""".split()  # noqa: SIM905
+    ) | {"iter_stats_max_iterations": 1000, "request_stats_max_iterations": 0}
+
+    def __getstate__(self):
+        return self.__values__, vars(self)
+
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        vars(self).update(state[1])
+
+
+LogitsPostProcessorConfig = struct_of(
+    "LogitsPostProcessorConfig", "processor_map processor_batched", replicate=True
+)
+ParallelConfig = struct_of("ParallelConfig", "device_ids participant_ids")
+
+
 class LookaheadDecodingConfig(Struct):
     __slots__ = ()
     __fields__ = dict.fromkeys(("max_window_size", "max_ngram_size", "max_verification_set_size"))

@@ -219,11 +219,8 @@ def deserialize_result(data):
     return pickle.loads(data)
 
 
-class _Stats(Struct):
-    __slots__ = ()
-
-    def to_json_str(self):
-        return json.dumps(self, default=_as_json)
+def _to_json_str(stats):
+    return json.dumps(stats, default=_as_json)
 
 
 def _as_json(value):
@@ -239,7 +236,7 @@ def _camel_case(name):
 
 def _stats(name, counters, others=""):
     fields = dict.fromkeys(counters.split(), 0) | dict.fromkeys(others.split())
-    return type(name, (_Stats,), {"__slots__": (), "__fields__": fields})
+    return type(name, (Struct,), {"__slots__": (), "__fields__": fields, "to_json_str": _to_json_str})
 
 
 KvCacheStats = _stats(

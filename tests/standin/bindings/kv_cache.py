@@ -164,7 +164,7 @@ class KVCacheManager:
                     blocks.allocate(sequence, shared=index < count - 1 or length % size == 0)
         if request is not None:
             if self.enable_block_reuse:
-                request.set_prepopulated_prompt_len(reused, size)
+                request._set_prepopulated_prompt_len(reused, size)
             used, metrics = self._stats() - before, request._metrics.kv_cache_metrics
             metrics.num_total_allocated_blocks += used["total"]
             metrics.num_new_allocated_blocks += used["new"]
@@ -198,7 +198,7 @@ class KVCacheManager:
                 if not blocks.sliding:
                     blocks.store(sequence, keys)
 
-    def remove_sequence(self, request_id, request, pin_blocks):
+    def remove_sequence(self, request_id, request, pin_blocks=False):
         if (sequence := self._sequences.pop(request_id, None)) is None:
             return
         keep = self.enable_block_reuse and sequence.width == 1 and sequence.reusable
@@ -208,10 +208,12 @@ class KVCacheManager:
                 blocks.store(sequence, block_keys(request, length, self.tokens_per_block, partial=True))
             blocks.release(sequence)
 
-    def find_new_context_block(self, unique_tokens, llm_request):
+    def _find_new_context_block(self, unique_tokens, llm_request):
         check(not self.is_variable_window, "requests are not delayed with several attention windows")
         (blocks,) = self._windows.values()
         return blocks.first_missing(block_keys(llm_request, len(unique_tokens), self.tokens_per_block, False))
+
+    find_new_context_block = _find_new_context_block
 
     def reset_reuse_state(self):
         for blocks in self._windows.values():
@@ -288,8 +290,10 @@ class KVCacheManager:
                 self._scheduling_dropped[block] += 1
                 self._scheduling_free[window] += self._scheduling_dropped[block] == block.refs
 
-    def scheduling_has_free_blocks(self, num_required, window_size):
+    def _scheduling_has_free_blocks(self, num_required, window_size):
         return self._scheduling_free[window_size] >= num_required
+
+    scheduling_has_free_blocks = _scheduling_has_free_blocks
 
     # Statistics
 
@@ -301,7 +305,7 @@ class KVCacheManager:
 
     def get_kv_cache_stats(self):
         stats, free = self._stats(), self._free()
-        return KvCacheStats(
+        report = KvCacheStats(
             max_num_blocks=self.max_num_blocks,
             free_num_blocks=sum(free.values()),
             used_num_blocks=self.max_num_blocks - sum(free.values()),
@@ -312,8 +316,9 @@ class KVCacheManager:
             missed_blocks=stats["missed"],
             cache_hit_rate=stats["reused"] / max(stats["reused"] + stats["missed"], 1),
             num_free_blocks_per_window_size=free,
-            allocated_bytes=sum(pool.data.nbytes for pool in self._pools.values()),
         )
+        report.__store__("allocated_bytes", sum(pool.data.nbytes for pool in self._pools.values()))
+        return report
 
     def _nothing_pending(self):
         """There are no transfers in flight, no expiring priorities and no events."""

@@ -25,14 +25,14 @@ LlmRequestType = enum.Enum(
 
 _WRITABLE = """request_id prompt_len max_new_tokens sampling_config state streaming end_id pad_id seq_slot
     max_sent_token_len decoding_iter draft_logits lora_config lora_weights guided_decoding_params
-    context_phase_params is_dummy_request use_draft_model""".split()  # noqa: SIM905
+    context_phase_params is_dummy_request""".split()  # noqa: SIM905
 _READ_ONLY = """prompt_embedding_table prompt_vocab_size multimodal_embedding multimodal_hashes
     multimodal_positions multimodal_lengths mrope_rotary_cos_sin mrope_position_deltas bad_words_list
     stop_words_list embedding_bias lora_task_id lookahead_config position_ids return_log_probs
     return_context_logits return_generation_logits return_perf_metrics log_probs cum_log_probs
     orig_prompt_len prepopulated_prompt_len llm_request_type parent_request_id cache_salt_id""".split()  # noqa: SIM905
 _HIDDEN = """tokens last_tokens finish_reasons chunk_size position draft_tokens exclude_input
-    return_all_tokens sequence_index finals children metrics""".split()  # noqa: SIM905
+    return_all_tokens use_draft_model sequence_index finals children metrics""".split()  # noqa: SIM905
 _SLOTS = (*_WRITABLE, *(f"_{name}" for name in _READ_ONLY + _HIDDEN))
 # Accepted by the constructor, and without effect on what the stand-in runs.
 _IGNORED = """kv_cache_retention_config logits_post_processor apply_logits_post_processor_batched
@@ -95,7 +95,7 @@ class LlmRequest:
         self.sampling_config, self.streaming = copy.deepcopy(sampling_config), is_streaming
         self.prompt_len = self._orig_prompt_len = self.max_sent_token_len = self._chunk_size = len(prompt)
         self.state, self._llm_request_type = State.CONTEXT_INIT, llm_request_type
-        self.is_dummy_request = self.use_draft_model = False
+        self.is_dummy_request = self._use_draft_model = False
         self.decoding_iter = self._position = self._prepopulated_prompt_len = 0
         self._sequence_index = self._children = self._parent_request_id = 0
         self._tokens = [prompt[:] for _ in range(width)]
@@ -186,6 +186,14 @@ class LlmRequest:
         if tokens is not None:
             self._draft_tokens = integers(tokens)
 
+    @property
+    def use_draft_model(self):
+        return self._use_draft_model
+
+    @use_draft_model.setter
+    def use_draft_model(self, value):
+        self._use_draft_model = value
+
     num_draft_tokens = property(lambda self: len(self._draft_tokens))
 
     def has_draft_tokens(self):
@@ -203,7 +211,7 @@ class LlmRequest:
 
     # State
 
-    state_value = property(lambda self: self.state._value_)
+    state_value = property(lambda self: self.state.value)
     is_encoder_init_state = _in_state(State.ENCODER_INIT)
     is_context_init_state = _in_state(State.CONTEXT_INIT, State.DISAGG_CONTEXT_INIT_AND_TRANS)
     is_generation_in_progress_state = _in_state(State.GENERATION_IN_PROGRESS, State.GENERATION_TO_COMPLETE)
@@ -285,7 +293,7 @@ class LlmRequest:
         self._position += self.context_chunk_size
         self.context_chunk_size = 0
 
-    def set_prepopulated_prompt_len(self, prepopulated_prompt_len, kv_tokens_per_block):
+    def _set_prepopulated_prompt_len(self, prepopulated_prompt_len, kv_tokens_per_block):
         reused = prepopulated_prompt_len
         check(reused < self.prompt_len, f"{reused} reused tokens leave nothing of the prompt")
         self._prepopulated_prompt_len = reused
@@ -295,6 +303,8 @@ class LlmRequest:
                 end -= end % kv_tokens_per_block
             self._position = reused
             self.context_chunk_size = end - reused
+
+    set_prepopulated_prompt_len = _set_prepopulated_prompt_len
 
     # Children
 
@@ -336,8 +346,8 @@ class LlmRequest:
             output_token_ids=[tokens[start:] for tokens in self._tokens[:beams]],
             finish_reasons=self._finish_reasons[:beams],
             decoding_iter=self.decoding_iter,
-            avg_decoded_tokens_per_iter=self.avg_decoded_tokens_per_iter,
         )
+        result.__store__("avg_decoded_tokens_per_iter", self.avg_decoded_tokens_per_iter)
         if self._return_log_probs:
             result.cum_log_probs, result.log_probs = self._cum_log_probs[:beams], self._log_probs[:beams]
         if self._return_perf_metrics:

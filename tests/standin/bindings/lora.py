@@ -14,12 +14,14 @@ MATRICES = weakref.WeakValueDictionary()
 PeftCacheManagerConfig = struct_of("PeftCacheManagerConfig", **PeftCacheConfig.__fields__)
 
 
-class LoraModule(NamedTuple):
+class _Module(NamedTuple):
     id: int
     in_dim: int
     out_dim: int
     splits_input: bool = False  # among tensor-parallel ranks; the others split their output
 
+
+class LoraModule:
     @staticmethod
     def create_lora_modules(
         lora_module_names,
@@ -43,7 +45,7 @@ class LoraModule(NamedTuple):
             "mlp_4h_to_h": (6, mlp, hidden, True),
             "mlp_gate": (7, hidden, mlp),
         }
-        return [LoraModule(*modules[name]) for name in lora_module_names]
+        return [_Module(*modules[name]) for name in lora_module_names]
 
 
 class TaskLayerModuleConfig(NamedTuple):

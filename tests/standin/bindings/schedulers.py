@@ -45,7 +45,7 @@ class _PendingBlocks:
         self._blocks = set(map(self._next_block, started))
 
     def _next_block(self, request):
-        return self._cache.find_new_context_block(request.get_unique_tokens(0), request)
+        return self._cache._find_new_context_block(request.get_tokens(0), request)
 
     def beneficial_to_skip(self, request):
         if not (self._enabled and request.is_context_init_state and request.is_first_context_chunk):
@@ -75,7 +75,7 @@ class CapacityScheduler:
         self, active_requests, kv_cache_manager=None, peft_cache_manager=None, cross_kv_cache_manager=None
     ):
         """Returns the requests that fit, those of disaggregated serving, and those to pause."""
-        requests = [request for request in active_requests if request.state_value in self._states]
+        requests = [request for request in active_requests if request.state._value_ in self._states]
         if not self._has_cache:
             return requests[: self._limit], [], []
         if self._policy is CapacitySchedulerPolicy.MAX_UTILIZATION:
@@ -118,7 +118,7 @@ class CapacityScheduler:
                 w: claimed[w] + cache.get_needed_blocks_one_step(request, self._two_steps, w) for w in claimed
             }
             if len(scheduled) < self._limit and all(
-                cache.scheduling_has_free_blocks(needed[w], w) for w in needed
+                cache._scheduling_has_free_blocks(needed[w], w) for w in needed
             ):
                 claimed = needed
                 scheduled.append(requests.pop(0))
@@ -152,7 +152,7 @@ class MicroBatchScheduler:
         budget = float("inf") if max_num_tokens_runtime is None else max_num_tokens_runtime
         contexts, generations, width, in_flight = [], [], None, set(inflight_req_ids)
         for request in active_requests:
-            if request.state_value not in self._states or request.request_id in in_flight:
+            if request.state._value_ not in self._states or request.request_id in in_flight:
                 continue
             if not request.is_context_init_state:
                 beams = request.get_beam_width_by_iter()

@@ -45,6 +45,7 @@ class Struct:
     __slots__ = ("__values__",)
     __fields__ = {}  # noqa: RUF012
     __converters__ = {}  # noqa: RUF012
+    __unbound__ = frozenset()  # the fields that the tree in use lacks
 
     def __init_subclass__(cls):
         # Upstream finds the fields with dir(), so each is a property and all else has a dunder name.
@@ -52,7 +53,8 @@ class Struct:
             setattr(cls, name, _field(name))
 
     def __init__(self, *args, **kwargs):
-        if len(args) > len(self.__fields__) or not kwargs.keys() <= self.__fields__.keys():
+        known = kwargs.keys() <= self.__fields__.keys() and self.__unbound__.isdisjoint(kwargs)
+        if len(args) > len(self.__fields__) or not known:
             raise TypeError(f"{type(self).__name__}(): incompatible function arguments: {sorted(kwargs)}")
         self.__values__ = {}
         for name, value in {

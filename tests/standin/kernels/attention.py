@@ -25,11 +25,36 @@ _NAMES = """qkv k v output output_sf workspace lengths host_lengths host_total_l
     paged_context input_type is_mla mla_batch q_rank kv_rank nope_size rope_size v_size mrope_cos_sin
     mrope_deltas"""
 _Call = namedtuple("_Call", _NAMES)
+_ADDED_SINCE_1_0 = {
+    "host_total_kv_lens": "host_total_lengths",
+    "attention_sinks": "sinks",
+    "chunked_prefill_buffer_batch_size": "mla_batch",
+}
 _CONTEXT, _CAUSAL = 0, 1
 _ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True, 9: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN, mRoPE
 _MROPE, _FP8 = 9, torch.float8_e4m3fn
 _FP8_CACHE = 1 << 7  # in `quant_mode`
 _prepared = set()
+
+
+def following(arguments):
+    """The op of a tree whose own has these arguments. `attention` has those of 1.3.0rc3."""
+    dropped = [i for i, name in enumerate(arguments) if name in ("out_dtype", "host_kv_cache_block_offsets")]
+    lacking = [
+        _Call._fields.index(field) for name, field in _ADDED_SINCE_1_0.items() if name not in arguments
+    ]
+
+    def op(*args):
+        if len(args) != len(arguments):
+            raise TypeError(f"attention(): {len(args)} arguments, where the native op has {len(arguments)}")
+        kept = list(args)
+        for index in reversed(dropped):
+            del kept[index]
+        for index in lacking:
+            kept.insert(index, None)
+        attention(*kept)
+
+    return op
 
 
 def attention(*args):

@@ -12,7 +12,7 @@ import re
 
 import torch
 
-from .. import graphs, launch
+from .. import graphs, launch, native
 from ..errors import check, in_bounds
 from .pointwise import rms_norm
 
@@ -30,8 +30,11 @@ def _workspace_bytes():
 @functools.cache
 def _strategy_table():
     """Upstream's own table for an H100: [ranks, fusion, hidden size, tokens], the sizes as logarithms."""
-    header = (launch.source_root() / "cpp/tensorrt_llm/common/customAllReduceUtils.h").read_text()
-    table = re.search(r"TableSM90\s*=(.*?);", re.sub(r"//.*", "", header), re.DOTALL)[1]
+    if not (
+        found := re.search(r"TableSM90\s*=(.*?);", native.read("common/customAllReduceUtils.h"), re.DOTALL)
+    ):
+        return None
+    table = found[1]
     return ast.literal_eval(table.strip().replace("{", "[").replace("}", "]"))
 
 
@@ -40,6 +43,11 @@ def select_strategy(x, ranks, strategy, op=_NO_FUSION):
     tokens, hidden = x.shape[0], x.shape[-1]
     if strategy in (Strategy.NCCL, Strategy.NCCL_SYMMETRIC, Strategy.UB):
         return Strategy(strategy)
+    if launch.source_root() and _strategy_table() is None:  # before 1.3 a rule of thumb chose
+        is_long = strategy == Strategy.AUTO and ranks > 2 and tokens > _ONE_SHOT_MAX_TOKENS
+        if is_long or x.nbytes > (16e6 if ranks <= 2 else 8e6):
+            return Strategy.NCCL
+        strategy = Strategy.MIN_LATENCY
     # Dimensions between the first and the last are not counted.
     if tokens * hidden * x.element_size() > _workspace_bytes():
         return Strategy.NCCL

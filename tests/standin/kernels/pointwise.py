@@ -2,6 +2,7 @@
 
 import torch
 
+from .. import native
 from ..errors import check
 from . import gpu
 from .gpu import norms
@@ -29,7 +30,7 @@ def rotate(x, cos, sin, neox):
 def fused_qk_norm_rope(
     qkv, heads_q, heads_k, heads_v, size, rotary_dim, eps, q_weight, k_weight, base, neox, positions, *scaling
 ):
-    factor, _, _, attention_factor, normalise = scaling
+    factor, _, _, attention_factor, normalise = *scaling, *(1, 0, 0, 1, True)[len(scaling) :]
     if factor != 1 or attention_factor != 1:
         raise NotImplementedError("The stand-in has no YaRN in fused_qk_norm_rope.")
     if gpu.takes(qkv) and gpu.has_rotation(size, rotary_dim) and normalise:
@@ -60,12 +61,21 @@ def logits_bitmask(logits, bitmask, token_mask=None, d2t=None):
     logits.masked_fill_(banned, -torch.inf)
 
 
-OPS = {
-    "logits_bitmask(Tensor(a!) logits, Tensor bitmask, Tensor? token_mask=None, Tensor? d2t=None) -> ()": (
-        logits_bitmask
-    ),
-    "fused_qk_norm_rope(Tensor(a!) qkv, int num_heads_q, int num_heads_k, int num_heads_v, int head_dim, "
-    "int rotary_dim, float eps, Tensor q_weight, Tensor k_weight, float base, bool is_neox, "
-    "Tensor position_ids, float factor, float low, float high, float attention_factor, "
-    "bool is_qk_norm) -> ()": fused_qk_norm_rope,
-}
+def ops():
+    """By the tree's own schemas."""
+    rope = native.schema("fusedQKNormRopeOp.cpp", "fused_qk_norm_rope")
+    mask = native.schema("logitsBitmaskOp.cpp", "logits_bitmask")
+    has_rotary_dim, takes_lists = "rotary_dim" in rope, "Tensor[] logits" in mask
+    return {
+        rope: fused_qk_norm_rope if has_rotary_dim else _qk_norm_rope_of_whole_heads,
+        mask: _bitmask_of_each_row if takes_lists else logits_bitmask,
+    }
+
+
+def _qk_norm_rope_of_whole_heads(qkv, heads_q, heads_k, heads_v, size, *rest):
+    fused_qk_norm_rope(qkv, heads_q, heads_k, heads_v, size, size, *rest)
+
+
+def _bitmask_of_each_row(logits, bitmasks):
+    for row, bitmask in zip(logits, bitmasks, strict=True):
+        logits_bitmask(row[None], bitmask[None])
