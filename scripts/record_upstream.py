@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Writes tensorrt_llm_ext/overlay/tested.json from the source that the tests run on.
 
-Run it after changing a seam, and after the whole suite has passed on a newer source. The file holds names and
-hashes, and none of upstream's code.
+Run it after changing a seam or a patch's hooks, and after the whole suite has passed on a newer source.
+The file holds names and hashes, and none of upstream's code.
 """
 
 import argparse
@@ -17,6 +17,8 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from scripts.upstreaming.draft import Draft
+from scripts.upstreaming.pulls import Stager
 from tensorrt_llm_ext.overlay import tested
 from tensorrt_llm_ext.overlay.needs import described_attributes, needs_of
 from tensorrt_llm_ext.overlay.plan import all_patches
@@ -62,7 +64,8 @@ def main() -> None:
     package = Path(parser.parse_args().source).expanduser() / "tensorrt_llm"
     if not package.is_dir():
         parser.error(f"{package} is not a folder")
-    tested.RECORD_FILE.write_text(_one_entry_a_line(make_record(SourceTree(package))))
+    tree = Draft(package)
+    tested.RECORD_FILE.write_text(_one_entry_a_line(make_record(tree, Stager(tree).forks())))
 
 
 def _one_entry_a_line(record: tested.Record) -> str:

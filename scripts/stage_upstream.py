@@ -15,7 +15,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from scripts.upstreaming import pulls
 from scripts.upstreaming.checkout import Checkout
 from scripts.upstreaming.draft import Draft, StagingError
-from tensorrt_llm_ext.overlay import State
+from tensorrt_llm_ext.overlay.plan import all_patches
+from tensorrt_llm_ext.patches.record import State
 
 
 def main() -> int:
@@ -44,12 +45,14 @@ def main() -> int:
 
 
 def stage(args: argparse.Namespace) -> None:
-    patches = pulls.chosen_patches(args.only)
+    known = [patch.name for patch in all_patches()]
+    if unknown := [name for name in args.only if name not in known]:
+        raise StagingError(f"no such patch: {', '.join(unknown)}. The patches are: {', '.join(known)}")
     checkout = Checkout(args.checkout)
     checkout.refuse_if_dirty()
-    draft = Draft(checkout.package)
-    found = pulls.states(draft)
-    commits = {commit.pull.patch.name: commit for commit in pulls.commits(draft, patches, found)}
+    stager = pulls.Stager(Draft(checkout.package))
+    patches = stager.chosen(args.only)
+    commits = {commit.pull.patch.name: commit for commit in stager.commits(patches)}
     if args.format_patch:
         args.format_patch.mkdir(parents=True, exist_ok=True)
     if commits and not args.check:
@@ -57,16 +60,14 @@ def stage(args: argparse.Namespace) -> None:
 
     width = max(len(patch.name) for patch in patches)
     for patch in patches:
-        finding = found[patch.name]
+        finding = stager.found[patch.name]
         if finding.state is not State.APPLIED:
             print(f"{patch.name:{width}}  skipped, {finding.state.value}: {finding.reason}")
             continue
-        pull = commits[patch.name].pull
-        print(f"{patch.name:{width}}  {'can be staged' if args.check else 'committed'}: {pull.title}")
-        if finding.changed:
-            print(f"{'':{width}}    {finding.reason}")
-        for wrapper, pin in pull.stale().items():
-            print(f"{'':{width}}    {wrapper} has changed (now {pin}), so it is staged as a decorator")
+        commit = commits[patch.name]
+        print(f"{patch.name:{width}}  {'can be staged' if args.check else 'committed'}: {commit.pull.title}")
+        for note in filter(None, (finding.changed and finding.reason, commit.note)):
+            print(f"{'':{width}}    {note}")
     if args.format_patch:
         titles = [pulls.Pull(patch).title for patch in patches]
         for file in checkout.format_patches(titles, args.format_patch.resolve()):

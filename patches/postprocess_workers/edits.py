@@ -1,16 +1,62 @@
-"""The patch's other wrappers enclose their functions, and so are staged as decorators."""
+import ast
 
-from scripts.upstreaming.edits import InPlace, Prepend
+from scripts.upstreaming.edits import Edit, Import, Statement
 
+WORKER = "executor.postproc_worker:PostprocWorker"
+
+PIN = "cf5735ed2833"
 EDITS = [
-    InPlace(
-        "read_response",
-        "d83f54e246a1",
-        [
-            Prepend(
-                "executor.result:GenerationResultBase._handle_response",
-                "response = serving.postprocessing.take_outputs(self, response)",
-            ),
-        ],
+    Import(WORKER, "from ..logger import logger"),
+    Import(WORKER, "from .utils import ErrorResponse"),
+    Edit(
+        f"{WORKER}.Output",
+        None,
+        '''
+        ...
+
+        class AllOutputs(list):
+            """Every output of a request, in the place of its first."""
+        ''',
+    ),
+    Edit(
+        f"{WORKER}._handle_input",
+        Statement(ast.Assign, "out", "outputs"),
+        """
+        ...
+        if (record.sampling_params.best_of or 1) > 1:
+            out = self.AllOutputs(record._outputs)
+        """,
+    ),
+    Edit(
+        f"{WORKER}._mainloop",
+        Statement(ast.Assign, "_handle_input"),
+        """
+        # A failed request's error takes the place of its record.
+        if isinstance(inp.rsp, ErrorResponse):
+            self._records[client_id] = inp.rsp
+        if not isinstance(self._records.get(client_id), ErrorResponse):
+            try:
+                ...
+            except Exception as error:
+                message = f"Postprocessing failed: {error}"
+                logger.error(message)
+                self._records[client_id] = ErrorResponse(
+                    client_id, message, client_id)
+        if isinstance(self._records[client_id], ErrorResponse):
+            # It goes last, since the client then forgets the request.
+            if is_final:
+                batch.append(self._records.pop(client_id))
+            return
+        """,
+    ),
+    Edit(
+        "executor.result:GenerationResultBase._handle_response",
+        Statement(ast.If, "res", "CompletionOutput"),
+        """
+        if isinstance(response.res, PostprocWorker.AllOutputs):
+            self._outputs[:] = response.res
+            response = response._replace(res=response.res[0])
+        ...
+        """,
     ),
 ]

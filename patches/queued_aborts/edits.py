@@ -1,21 +1,66 @@
-from scripts.upstreaming.edits import Include, InPlace, Prepend
+import ast
+
+from scripts.upstreaming.edits import Edit, Import, Needs, Prepend, Statement
 
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
+CANCEL = f"{EXECUTOR}._handle_canceled_requests"
 
+PIN = "2a3fb2a6ccf1"
 EDITS = [
-    InPlace(
-        "handle_canceled_requests",
-        "61b3bc2afe2e",
-        [
-            Include(EXECUTOR, "trtllm.queued_aborts:activate_aborted"),
-            Prepend(
-                f"{EXECUTOR}._handle_canceled_requests",
-                """
-                if self.canceled_req_ids and serving.sampler.sampler_of(self):
-                    activate_aborted(self)
+    Needs(f"{EXECUTOR}.ext"),
+    Import(EXECUTOR, "from contextlib import suppress"),
+    Import(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests"),
+    Prepend(
+        f"{EXECUTOR}._try_cancel_request",
+        """
+        # All of a prompt's blocks are offered for reuse after its first chunk,
+        # so the other chunks must follow.
+        if (self.ext.served and self.enable_kv_cache_reuse
+                and request.is_context_init_state
+                and not request.is_first_context_chunk):
+            return False
 
-                """,
-            ),
-        ],
+        """,
+    ),
+    Edit(
+        CANCEL,
+        Statement(ast.Assign, "waiting_queue"),
+        """
+        if self.ext.served:
+            self._activate_aborted(canceled_req_ids_set)
+
+        ...
+        """,
+    ),
+    Edit(
+        CANCEL,
+        None,
+        '''
+        ...
+
+        def _activate_aborted(self, aborted: set):
+            """As active requests they are then answered, and never scheduled."""
+            requests = merge_requests_to_llm_requests(
+                [item for item in self.waiting_queue if item.id in aborted],
+                self._should_exclude_last_generation_logits())
+            for request in requests:
+                # This sets up what its answer is made from.
+                with suppress(Exception):
+                    self._validate_request(request)
+            self.active_requests.extend(requests)
+            for request in self.active_requests:
+                req_id = (request.parent_request_id
+                          if request.is_child else request.py_request_id)
+                if req_id not in aborted:
+                    continue
+                # Reading an answer raises if what it asked for is absent.
+                result = request.py_result
+                if request.py_return_log_probs and not result.log_probs:
+                    result.set_log_probs([[]], [0.0])
+                if request.py_return_context_logits and result.context_logits is None:
+                    config = self.model_engine.model.config.get_text_config()
+                    result._context_logits.seq_length = 0
+                    result.append_context_logits(torch.empty(0, config.vocab_size))
+        ''',
     ),
 ]

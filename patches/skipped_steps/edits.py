@@ -1,24 +1,34 @@
-from scripts.upstreaming.edits import LAST_RETURN, Before, Include, InPlace
+import ast
 
-EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
+from scripts.upstreaming.edits import Edit, Needs, Statement
 
+SCHEDULE = "_torch.pyexecutor.py_executor:PyExecutor._schedule"
+
+PIN = "e229e79992a5"
 EDITS = [
-    InPlace(
-        "schedule",
-        "3440f43e3bfb",
-        [
-            Include(EXECUTOR, "trtllm.skipped_steps:note_skipped_steps"),
-            Before(
-                f"{EXECUTOR}._schedule",
-                LAST_RETURN,
-                """
-                if self.previous_batch is not None:
-                    note_skipped_steps(self, self.previous_batch.all_requests,
-                                       scheduled_requests)
+    Needs("_torch.pyexecutor.py_executor:BatchState.all_requests"),
+    Edit(SCHEDULE, Statement(ast.Return), "self._note_skipped_steps(scheduled_requests)\n..."),
+    Edit(
+        SCHEDULE,
+        None,
+        """
+        ...
 
-                """,
-            ),
-        ],
-        needs=("_torch.pyexecutor.py_executor:BatchState.all_requests",),
+        def _note_skipped_steps(self, batch: ScheduledRequests):
+            # Drafters and attention DP use py_batch_idx in their own ways.
+            if (self.previous_batch is None or self.dist.mapping.pp_size > 1
+                    or self.model_engine.spec_config is not None
+                    or self.enable_attention_dp):
+                return
+            scheduled = set(map(id, batch.generation_requests))
+            for request in self.previous_batch.all_requests:
+                runs_again = id(request) in scheduled
+                if not runs_again:
+                    # Its newest token will have reached the host by its next pass.
+                    request.py_batch_idx = None
+                if (request.py_return_generation_logits and request.state
+                        == LlmRequestState.GENERATION_IN_PROGRESS):
+                    request.set_exclude_last_generation_logits(runs_again)
+        """,
     ),
 ]

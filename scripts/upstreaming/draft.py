@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ast
+import functools
 import sys
 import textwrap
 from importlib.util import resolve_name
 from pathlib import Path
 
-from tensorrt_llm_ext.overlay import Seam, SourceTree
-from tensorrt_llm_ext.overlay.source import Function, bound_by
+from tensorrt_llm_ext.seams.source import Function, Site, SourceTree, bound_by
+
+#: Drafts share most of their files, and pass through the same states.
+_parsed = functools.lru_cache(maxsize=256)(ast.parse)
 
 
 class StagingError(Exception):
@@ -27,25 +30,29 @@ class Draft(SourceTree):
     def read(self, path: Path) -> bytes:
         return self.written[path] if path in self.written else path.read_bytes()
 
+    def parse(self, module: str) -> ast.Module | None:
+        if module not in self._modules:
+            self._modules[module] = (path := self.file(module)) and _parsed(self.read(path), str(path))
+        return self._modules[module]
+
     def copy(self) -> Draft:
         other = Draft(self.package)
-        other.written, other._modules = dict(self.written), dict(self._modules)
+        other.written = dict(self.written)
         return other
 
     def write(self, path: Path, text: str) -> None:
         self.written[path] = text.encode()
-        for module in [name for name, node in self._modules.items() if not node or self.file(name) == path]:
-            del self._modules[module]
+        self._modules.clear()
 
     def definition(self, target: str) -> tuple[str, ast.stmt]:
         """The module and the statement that define `target`, which may be imported where it is named."""
-        seam = Seam(target)
-        module, node = self.home(seam), self.find(target)
+        site = Site(target)
+        module, node = self.home(site), self.find(target)
         if isinstance(node, ast.ImportFrom):
             is_package = self.path_of(module).stem == "__init__"
             package = f"tensorrt_llm.{module if is_package else module.rpartition('.')[0]}".rstrip(".")
             origin = resolve_name("." * node.level + (node.module or ""), package).partition(".")[2]
-            (name,) = (alias.name for alias in node.names if (alias.asname or alias.name) == seam.path[-1])
+            (name,) = (alias.name for alias in node.names if (alias.asname or alias.name) == site.path[-1])
             return self.definition(f"{origin}:{name}")
         if not isinstance(node, ast.stmt):
             raise StagingError(f"missing anchor: {target}")
@@ -90,7 +97,8 @@ class Draft(SourceTree):
                 line = (peers or before)[-1].end_lineno if before else first_line(body[-1]) - 1
             else:
                 line = later[0].lineno - 1
-            self.splice(module, line, line, f"{statement}\n")
+            starts_a_group = before and not peers and not later
+            self.splice(module, line, line, f"\n{statement}\n" if starts_a_group else f"{statement}\n")
 
     def _join_import(self, module: str, imports: list[ast.stmt], new: ast.stmt) -> bool:
         """Adds the name to a statement that imports from the same module, if there is a plain one."""
@@ -104,7 +112,7 @@ class Draft(SourceTree):
                 and " as " not in text
             ):
                 names = ", ".join(sorted((alias.name for alias in node.names + new.names), key=_name_order))
-                head = f"from {node.module} import "
+                head = f"from {_order(node)[2]} import "
                 wrapped = textwrap.fill(
                     f"{names})", 80, initial_indent=f"{head}(", subsequent_indent=" " * (len(head) + 1)
                 )

@@ -1,182 +1,178 @@
-"""Makes the fork's `tensorrt_llm/decoding/` from our own modules, so that there is one copy of the logic."""
+"""Makes the fork's `tensorrt_llm/decoding/` of what the patches reach, and has upstream's code call it."""
 
 from __future__ import annotations
 
 import ast
-import builtins
+import functools
 import re
-from collections.abc import Collection, Iterable
-from importlib.util import resolve_name
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
-from tensorrt_llm_ext.overlay import Seam
-from tensorrt_llm_ext.overlay.source import bound_by
-from tensorrt_llm_ext.versions.layouts import STAGED_PACKAGE
+from tensorrt_llm_ext.overlay.needs import modules_of, needs_of
+from tensorrt_llm_ext.overlay.tested import fingerprint
+from tensorrt_llm_ext.seams import names, state
+from tensorrt_llm_ext.seams.hooks import Hook, Wrapping
+from tensorrt_llm_ext.seams.source import STAGED_PACKAGE, SourceTree
 
-from .draft import Draft, StagingError, first_line
-from .modules import OURS, closure, relative_imports
+from .draft import Draft, StagingError
+from .edits import Edit, Prepend, decorate
+from .modules import Module, Reference, live, wrapper_of
 
 ROOT = f"tensorrt_llm.{STAGED_PACKAGE}"
-#: The fork's name for `trtllm/`, which upstream's files use for their bindings.
-SERVING = "serving"
 HEADER = "# SPDX-License-Identifier: Apache-2.0\n"
+#: The fork's names for two of our folders.
+FOLDERS = {"seams": "serving", "patches": "features"}
 
-_OVERLAY_ONLY = ("overlay", "patches", "embedded", "cli", "verify", "extras")
-_INITS = {
-    "": '"""Beam search, logits processors and embedding prompts for the PyTorch executor."""\n',
-    "trtllm": '''"""The executor's side of this package.
-
-These modules import the executor's, and those call back into them, so each loads on first use.
-"""
-
-import importlib
-from types import ModuleType
-
-
-def __getattr__(name: str) -> ModuleType:
-    if name.startswith("_"):
-        raise AttributeError(name)
-    return importlib.import_module(f"{__name__}.{name}")
-''',
-    "decorators": '''"""Decorators for the executor's functions, one module for each feature."""
+_OVERLAY_ONLY = ("overlay.", "embedded.", "cli.", "verify.", "extras.", "patches.record.", "patches.trial.")
+#: Written for the fork, not taken from ours.
+_WRITTEN = ("", "seams.names", *FOLDERS)
+_WORDS = {
+    "tensorrt_llm_ext": ROOT,
+    **{rf"(?<=\.){ours}\b": theirs for ours, theirs in FOLDERS.items()},
+    r"\b[Uu]pstream\b": "TensorRT-LLM",
+    "UpstreamCall": "PlainCall",
+    r"\bUPSTREAM\b": "PACKAGE",
+    r"\bthe overlay\b": "this package",
+    " and the probes": "",
+}
+_NAMES = '''"""The executor's names, imported on first use, since its modules import ours."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import importlib
+
+_WHERE = {{
+{rows}}}
 
 
-def around(body: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes a decorator of `body`, which is given the decorated function and then its arguments."""
-
-    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return body(function, *args, **kwargs)
-
-        return call
-
-    return decorate
-''',
-}
+def __getattr__(name: str) -> object:
+    if name not in _WHERE:
+        raise AttributeError(f"module {{__name__}} has no attribute {{name}}")
+    module, _, path = _WHERE[name].partition(":")
+    found = functools.reduce(getattr, path.split("."), importlib.import_module(f"tensorrt_llm.{{module}}"))
+    globals()[name] = found
+    return found
+'''
 
 
-def add_modules(draft: Draft, modules: Iterable[str]) -> None:
-    for module in closure(modules):
-        if module.partition(".")[0] in _OVERLAY_ONLY:
-            raise StagingError(f"the fix imports tensorrt_llm_ext.{module}, which a fork does not get")
-        path = OURS.file(module)
-        _add(draft, module, path.stem == "__init__", _INITS.get(module) or path.read_text("utf-8"))
+class Package:
+    def __init__(self, tree: SourceTree, candidates: Collection[str]) -> None:
+        """`tree` decides the shapes. `candidates` are the patches that it has or may get as modules."""
+        self._tree, self._candidates = tree, candidates
+        self._module = functools.cache(lambda name: Module(name, tree))
+        self._uses = functools.cache(lambda reference: list(self._used_by(*reference)))
+        self._makers = functools.cache(lambda patch: list(self._find_makers(patch)))
+        self._handlers = functools.cache(self._find_handlers)
+        self.reach = functools.cache(self._reach)
+        for name in candidates:
+            needs_of(name)  # it imports their seams
+
+    def pin(self, patch: str) -> str:
+        """A fingerprint of the patch's own code, without its record and its case."""
+        own = sorted(
+            (module, name) for module, name in self.reach(patch) if name and module in modules_of(patch)
+        )
+        found = [node for module, name in own for node in self._module(module).statements.get(name, ())]
+        return fingerprint([node for node in found if not isinstance(node, (ast.Import, ast.ImportFrom))])
+
+    def files(self, patches: Collection[str]) -> dict[Path, str]:
+        reached = set().union(*map(self.reach, patches))
+        kept: dict[str, set[str | None]] = {}
+        for module, name in reached.union(*self._exports({module for module, _ in reached})):
+            kept.setdefault(module, set()).add(name)
+        used = sorted(kept.get("seams.names", set()) - {None})
+        handling = sorted({module for patch in patches for module, _ in self._handlers(patch)})
+        written = {
+            "": '"""Beam search, logits processors and embedding prompts for the PyTorch executor."""\n',
+            "seams": '"""The hooks that the executor offers, and what their handlers share."""\n',
+            "seams.names": _NAMES.format(
+                rows="".join(f'    "{n}": "{names.SITES[n].target}",\n' for n in used)
+            ),
+            "patches": '"""Importing a feature declares its handlers."""\n\n'
+            + "".join(f"import {ROOT}.{module}  # noqa: F401\n" for module in handling),
+        }
+        files = {}
+        for name in kept:
+            text = written.get(name) or self._module(name).text(kept[name], kept.__contains__)
+            top, *rest = name.split(".")
+            base = self._tree.package.joinpath(STAGED_PACKAGE, FOLDERS.get(top, top), *rest)
+            is_package = name != "seams.names" and (name in written or self._module(name).is_package)
+            files[base / "__init__.py" if is_package else base.with_suffix(".py")] = HEADER + _reworded(text)
+        return files
+
+    def attach(self, draft: Draft, patch: str) -> None:
+        """Edits upstream's files so that they call the patch. What an earlier patch has set stays."""
+        for wrapping in self._wrappings(patch):
+            module, name = wrapper_of(wrapping)
+            seam = module.rpartition(".")[2]
+            edited = decorate(draft, wrapping.site.target, f"{seam}_hooks.{name}")
+            draft.add_import(edited, _reworded(f"from {ROOT}.seams import {seam} as {seam}_hooks"))
+        for target, maker, used in self._makers(patch):
+            module, owner = draft.definition(target)
+            if not re.search(r"\bext = ", "".join(draft.lines(module)[owner.lineno : owner.end_lineno])):
+                if isinstance(maker, ast.Lambda):  # on the instance, the overlay's own can't take its place
+                    Prepend(f"{target}.__init__", f"self.ext = {ast.unparse(maker.body)}").apply(draft, used)
+                else:
+                    draft.add_import(module, "import functools")
+                    code = f"ext = functools.cached_property({ast.unparse(maker)})\n\n..."
+                    Edit(f"{target}.__init__", None, code).apply(draft, used)
+                for name in used:
+                    draft.add_import(module, _reworded(f"from {ROOT}.seams.state import {name}"))
+        # Last, since the features import the executor's modules.
+        loading = _reworded(f"import {ROOT}.patches  # isort:skip\n")
+        if loading.strip() not in map(str.strip, lines := draft.lines("")):
+            draft.splice("", len(lines), len(lines), f"\n{loading}")
+
+    def _find_handlers(self, patch: str) -> list[Reference]:
+        return [(module, name) for module in modules_of(patch) for name in self._module(module).handlers()]
+
+    def _wrappings(self, patch: str) -> list[Wrapping]:
+        used = (live(module).get(name) for each in self._handlers(patch) for module, name in self._uses(each))
+        found = dict.fromkeys(each for hook in used if isinstance(hook, Hook) for each in hook.wrappings)
+        return [wrapping for wrapping in found if not self._tree.lacks_feature(wrapping.site)]
+
+    def _find_makers(self, patch: str) -> Iterator[tuple[str, ast.expr, list[str]]]:
+        """Each class that has an `ext`, what makes it, and the names of `seams.state` that this needs."""
+        reached = self._closure(self._roots(patch))
+        if any(module not in _WRITTEN and self._module(module).reads_ext(name) for module, name in reached):
+            module = self._module("seams.state")
+            for site, maker in zip(state.MAKERS, module.statements["MAKERS"][0].value.values, strict=True):
+                used = (node.id for node in ast.walk(maker) if isinstance(node, ast.Name))
+                yield site.target, maker, [name for name in used if name in module.statements]
+
+    def _roots(self, patch: str) -> list[Reference]:
+        return [(f"patches.{patch}", None), *self._handlers(patch), *map(wrapper_of, self._wrappings(patch))]
+
+    def _reach(self, patch: str) -> set[Reference]:
+        made = [("seams.state", name) for _, _, used in self._makers(patch) for name in used]
+        return self._closure([*self._roots(patch), *made])
+
+    def _exports(self, staged: set[str]) -> Iterator[set[Reference]]:
+        """A package's public name arrives once all is there that it shares with any patch."""
+        shared = {module for patch in self._candidates for module, _ in self.reach(patch)}
+        for package in staged.difference(_WRITTEN):
+            for name in next(iter(self._module(package).exports), ()):
+                reached = self._closure([(package, name)])
+                if shared.intersection(module for module, _ in reached) <= staged:
+                    yield reached
+
+    def _closure(self, roots: Iterable[Reference]) -> set[Reference]:
+        found, pending = set(), list(roots)
+        while pending:
+            if (reference := pending.pop()) not in found:
+                found.add(reference)
+                pending += self._uses(reference)
+        return found
+
+    def _used_by(self, name: str, member: str | None) -> Iterator[Reference]:
+        if f"{name}.".startswith(_OVERLAY_ONLY) or (not name and member):
+            raise StagingError(f"it reaches tensorrt_llm_ext.{name or member}, which a fork does not get")
+        yield (name if member else name.rpartition(".")[0]), None
+        if name not in _WRITTEN:
+            module = self._module(name)
+            yield from module.uses(member)
+            if member is None and module.is_core and not module.exports:  # the core's modules go whole
+                yield from ((name, each) for each in module.statements)
 
 
-def add_modules_named_in(draft: Draft, node: ast.AST) -> bool:
-    """Adds each module named as `serving.<module>` or `trtllm.<module>`, and says if there is any."""
-    named = [
-        f"trtllm.{child.attr}"
-        for child in ast.walk(node)
-        if isinstance(child, ast.Attribute) and getattr(child.value, "id", "") in (SERVING, "trtllm")
-    ]
-    add_modules(draft, named)
-    return bool(named)
-
-
-def add_decorators(draft: Draft, patch_name: str, wrappers: Collection[str]) -> None:
-    """Turns those wrappers of a patch file into a module of decorators."""
-    module = f"patches.{patch_name}"
-    definitions, imports = _needed_for(module, wrappers)
-    texts = [
-        f"@around\n{_text(module, node, decorators=False)}"
-        if bound_by(node)[0] in wrappers
-        else _text(module, node)
-        for node in definitions
-    ]
-    imports = [re.sub(r"\btrtllm\b", SERVING, statement) for statement in imports]
-    absolute = [statement for statement in imports if not statement.startswith("from .")]
-    relative = [statement for statement in imports if statement.startswith("from .")]
-    head = "\n\n".join(filter(None, ["\n".join(absolute), "\n".join([*relative, "from . import around"])]))
-    body = "\n\n\n".join(re.sub(r"(?<![\w.])trtllm\.", f"{SERVING}.", text) for text in texts)
-    for node in definitions:
-        add_modules_named_in(draft, node)
-    add_modules(draft, relative_imports(ast.parse("\n".join(relative).replace(SERVING, "trtllm")), "patches"))
-    _add(draft, "decorators", True, _INITS["decorators"])
-    _add(draft, f"decorators.{patch_name}", False, f"{head}\n\n\n{body}\n")
-
-
-def excerpt(target: str) -> tuple[str, list[str]]:
-    """The text of one of our definitions with those that it uses, and the absolute imports that they need."""
-    seam = Seam(target)
-    definitions, imports = _needed_for(seam.module, seam.path)
-    package = f"{ROOT}.{seam.module.rpartition('.')[0]}".replace(".trtllm", f".{SERVING}")
-    absolute = [
-        re.sub(r"(?<=^from )\.\S*", lambda name: resolve_name(name[0], package), line) for line in imports
-    ]
-    return _renamed("\n\n\n".join(_text(seam.module, node) for node in definitions)), absolute
-
-
-def import_into(draft: Draft, module: str, statement: str) -> None:
-    """Adds an import to one of upstream's modules, and the module of ours that it may name to the fork."""
-    (node,) = ast.parse(statement).body
-    origin = getattr(node, "module", "")
-    for alias in node.names:
-        if origin.startswith(ROOT):
-            ours = origin.removeprefix(ROOT).replace(f".{SERVING}", ".trtllm")
-            add_modules(draft, relative_imports(ast.parse(f"from {ours or '.'} import {alias.name}"), ""))
-        if origin != f"tensorrt_llm.{module}":
-            draft.add_import(module, f"{f'from {origin} ' if origin else ''}import {ast.unparse(alias)}")
-
-
-def free_names(node: ast.AST) -> set[str]:
-    children = list(ast.walk(node))
-    names = [child for child in children if isinstance(child, ast.Name)]
-    bound = {name.id for name in names if isinstance(name.ctx, ast.Store)}
-    bound |= {child.arg for child in children if isinstance(child, ast.arg)}
-    bound |= {child.name for child in children if isinstance(child, ast.ExceptHandler)}
-    bound |= {name for child in children for name in bound_by(child)}
-    return {name.id for name in names} - bound - set(dir(builtins))
-
-
-def _needed_for(module: str, names: Collection[str]) -> tuple[list[ast.stmt], list[str]]:
-    """The top-level definitions that `names` reach, in order, and their imports cut down to what they use."""
-    body = OURS.parse(module).body
-    needed, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            for node in body:
-                if name in bound_by(node) and not isinstance(node, (ast.Import, ast.ImportFrom)):
-                    is_wrapper = module.startswith("patches.") and name in names
-                    parts = [node.args, *node.body, *filter(None, [node.returns])] if is_wrapper else [node]
-                    pending += [n.id for part in parts for n in ast.walk(part) if isinstance(n, ast.Name)]
-    definitions, imports = [], []
-    for node in body:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            if used := [alias for alias in node.names if (alias.asname or alias.name) in needed]:
-                imports.append(ast.unparse(type(node)(**{**dict(ast.iter_fields(node)), "names": used})))
-        elif needed.intersection(bound_by(node)):
-            definitions.append(node)
-    if unknown := set(names).difference(*map(bound_by, definitions)):
-        raise StagingError(f"tensorrt_llm_ext.{module} does not define {', '.join(sorted(unknown))}")
-    return definitions, imports
-
-
-def _text(module: str, node: ast.stmt, decorators: bool = True) -> str:
-    lines = OURS.file(module).read_text("utf-8").splitlines()
-    start = (first_line(node) if decorators else node.lineno) - 1
-    while decorators and lines[start - 1].startswith("#"):
-        start -= 1
-    return "\n".join(lines[start : node.end_lineno])
-
-
-def _add(draft: Draft, module: str, is_package: bool, text: str) -> None:
-    parts = [SERVING if part == "trtllm" else part for part in module.split(".") if part]
-    base = draft.package.joinpath(STAGED_PACKAGE, *parts)
-    if parts:
-        _add(draft, "", True, _INITS[""])
-    path = base / "__init__.py" if is_package else base.with_suffix(".py")
-    text = HEADER + _renamed(text)
-    if not draft.holds(path):
-        draft.write(path, text)
-    elif draft.read(path).decode().replace("\r\n", "\n") != text:
-        raise StagingError(f"{path} is there already and is not ours as it is now: stage all patches afresh")
-
-
-def _renamed(text: str) -> str:
-    return text.replace("tensorrt_llm_ext", ROOT)
+def _reworded(text: str) -> str:
+    return functools.reduce(lambda text, entry: re.sub(*entry, text), _WORDS.items(), text)

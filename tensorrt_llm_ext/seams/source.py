@@ -138,7 +138,32 @@ def homes(module: str) -> tuple[str, ...]:
 
 
 def has_staged_fix(tree: SourceTree, patch_name: str) -> bool:
-    return tree.file(f"{STAGED_PACKAGE}.patches.{patch_name}") is not None
+    """Whether the tree has the fix as the stager writes it, or as it did in version 0.1.0."""
+    if any(tree.file(f"{STAGED_PACKAGE}.{folder}.{patch_name}") for folder in ("features", "decorators")):
+        return True
+    if patch_name == "pipeline_reuse":  # one statement has moved below another
+        loop = ast.walk(tree.find(f"{EXECUTOR}._executor_loop_pp") or ast.Pass())
+        listed = prepared = 0
+        for node in loop:
+            if isinstance(node, ast.Assign) and "_add_inflight_ids" in names_in(node):
+                listed = node.lineno
+            elif isinstance(node, ast.Attribute) and node.attr == "prepare_resources":
+                prepared = max(prepared, node.lineno)
+        return listed > prepared > 0
+    enqueue = "executor.base_worker:BaseWorker._enqueue_request"
+    # A fix in place is known by a name that it brings.
+    target, name = {
+        "allreduce_guard": ("_torch.distributed.ops:AllReduce.forward", "needs_nccl"),
+        "guided_decoding": (enqueue, "with_guide"),
+        "launch_guards": (f"{EXECUTOR}._can_queue", "launch_guard"),
+        "penalties": (enqueue, "with_penalties"),
+        "pinned_inputs": (f"{ENGINE}._prepare_inputs", "_inputs_sent"),
+        "postprocess_workers": ("executor.postproc_worker:PostprocWorker._handle_input", "AllOutputs"),
+        "queued_aborts": (f"{EXECUTOR}._handle_canceled_requests", "activate_aborted"),
+        "single_step_greedy": (f"{SAMPLER}:TorchSampler.update_requests", "host_state"),
+        "skipped_steps": (f"{EXECUTOR}._schedule", "note_skipped_steps"),
+    }.get(patch_name, ("", ""))
+    return bool(target) and any(tree.has(Site(target, mentions=(each,))) for each in (name, f"_{name}"))
 
 
 def known_obstacle(tree: SourceTree) -> str | None:

@@ -1,5 +1,7 @@
 """The staged fork works with no overlay. `--host fork` runs the whole integration suite on it."""
 
+import re
+import shutil
 import sys
 
 import pytest
@@ -37,7 +39,7 @@ def test_mixed_widths_processors_and_embeddings(engines, sampler_type):
     assert not any(favourite in beam for beam in banned.tokens)
     assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 4, max_tokens=8))
     assert "max_beam_width 8" in too_wide.error
-    assert engine.call(whose_code) == ("tensorrt_llm.decoding.serving.sampler", False)
+    assert engine.call(whose_code) == ("tensorrt_llm.decoding.features.beam_sampler.sampler", False)
 
 
 def test_two_pipeline_ranks(engines):
@@ -88,9 +90,59 @@ def test_the_overlay_on_top_wraps_nothing(monkeypatch):
     script = """
 import tensorrt_llm_ext, tensorrt_llm
 print("states:", sorted({finding.state.value for finding in tensorrt_llm_ext.status().values()}))
-print("wrapped:", tensorrt_llm_ext.overlay.installer._ledger._reversals)
+print("wrapped:", tensorrt_llm_ext.overlay.installer._ledger.entries)
 """
     code, output = run_python("source", ["-c", script], env={"TLLM_EXT_STRICT": "1"})
     assert code == 0, output
     assert "states: ['already upstream', 'not needed']" in output
-    assert "wrapped: []" in output
+    assert "wrapped: {}" in output
+
+
+OVER_A_PART = """
+import tensorrt_llm_ext, tensorrt_llm
+from tensorrt_llm.decoding.prompts import mixed_prompt
+from tensorrt_llm.decoding.serving.schedule import VALIDATED
+from tensorrt_llm_ext.processors import Ban
+from tests.harness import Request, models, oracle
+from tests.integration.test_fork import MIXED
+
+print("states:", tensorrt_llm_ext.status().summary())
+
+calls = []
+VALIDATED.handlers += (lambda executor, request: calls.append(request.py_request_id),)
+sizes = dict(max_batch_size=8, max_num_tokens=256, max_seq_len=128, kv_cache_config={"max_tokens": 8192})
+with tensorrt_llm.LLM(models.path("llama"), max_beam_width=8, cuda_graph_config=None, **sizes) as llm:
+    def submit(prompt, width, max_tokens, **fields):
+        beams = dict(n=width, use_beam_search=width > 1, max_tokens=max_tokens, ignore_eos=True)
+        return llm.generate_async(prompt, tensorrt_llm.SamplingParams(**beams, **fields))
+
+    def tokens_of(result):
+        return [list(output.token_ids) for output in result.result(timeout=120).outputs]
+
+    calls.clear()
+    tokens = models.prompt(9, 12)
+    rows = models.model("llama").get_input_embeddings().weight.detach()[tokens[4:8]]
+    expected = [oracle.expected_tokens("llama", request) for request in MIXED[:3]]
+    results = [submit(r.prompt, r.fields.get("n", 1), r.fields["max_tokens"]) for r in MIXED[:3]]
+    embedded = submit(mixed_prompt(tokens[:4], rows, tokens[8:]), 4, 8)
+    banned = submit(MIXED[2].prompt, 3, 8, logits_processor=Ban(expected[2][0][:1]))
+    assert list(map(tokens_of, results)) == expected
+    as_tokens = Request(tokens, 4, max_tokens=8, ignore_eos=True)
+    assert tokens_of(embedded) == oracle.expected_tokens("llama", as_tokens)
+    assert [expected[2][0][0] in beam for beam in tokens_of(banned)] == [False] * 3
+    assert len(calls) == len(set(calls)) == 5, calls
+"""
+
+
+def test_the_overlay_applies_the_rest_over_a_part(tmp_path, monkeypatch):
+    checkout = shutil.copytree(fork.root(), tmp_path / "checkout", symlinks=True)  # with its bytecode
+    fork.git(checkout, "update-index", "--refresh")
+    fork.git(checkout, "reset", "--hard", "base")
+    done = fork.stage(checkout, "--only", "beam_sampler", "--only", "prompt_embeds")
+    assert done.returncode == 0, done.stderr
+    monkeypatch.setenv("TRTLLM_SOURCE", str(checkout))
+    env = {"TLLM_EXT_STRICT": "1", "TLLM_WORKER_USE_SINGLE_PROCESS": "1"}
+    code, output = run_python("source", ["-c", OVER_A_PART], env=env)
+    assert code == 0, output
+    applied, staged = re.search(r"states: applied: (.*); already upstream: (.*);", output).groups()
+    assert "mixed_widths" in applied and "beam_sampler" in staged and "prompt_embeds" in staged

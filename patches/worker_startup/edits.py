@@ -1,3 +1,0 @@
-"""A fork needs none of this patch."""
-
-EDITS = []
