@@ -25,13 +25,7 @@ def main() -> int:
     )
     add = parser.add_argument
     add("checkout", type=Path, metavar="CHECKOUT", help="a clean git checkout that holds tensorrt_llm/")
-    add(
-        "--only",
-        action="append",
-        default=[],
-        metavar="NAME",
-        help="this patch and those it needs; may be repeated",
-    )
+    add("--only", action="append", default=[], metavar="NAME", help="a patch and those it needs; repeatable")
     add("--signoff", action="store_true", help="add your Signed-off-by line, which upstream requires")
     add = parser.add_mutually_exclusive_group().add_argument
     add("--check", action="store_true", help="find every anchor, and change nothing")

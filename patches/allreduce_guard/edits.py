@@ -1,16 +1,16 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Import, Needs, Statement
+from scripts.upstreaming.edits import Edit, Needs, Statement
 
 ALL_REDUCE = "_torch.distributed.ops:AllReduce"
 
 PIN = "453bb6ae518e"
 EDITS = [
     Needs("plugin.plugin:force_all_reduce_deterministic"),
-    Import(ALL_REDUCE, "import functools"),
-    Import(ALL_REDUCE, "import math"),
-    Import(ALL_REDUCE, "from tensorrt_llm._utils import get_sm_version"),
-    Import(ALL_REDUCE, "from tensorrt_llm.plugin.plugin import force_all_reduce_deterministic"),
+    Needs(ALL_REDUCE, "import functools"),
+    Needs(ALL_REDUCE, "import math"),
+    Needs(ALL_REDUCE, "from tensorrt_llm._utils import get_sm_version"),
+    Needs(ALL_REDUCE, "from tensorrt_llm.plugin.plugin import force_all_reduce_deterministic"),
     Edit(
         ALL_REDUCE,
         None,

@@ -1,13 +1,13 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Import, Statement
+from scripts.upstreaming.edits import Edit, Needs, Statement
 
 WORKER = "executor.postproc_worker:PostprocWorker"
 
 PIN = "cf5735ed2833"
 EDITS = [
-    Import(WORKER, "from ..logger import logger"),
-    Import(WORKER, "from .utils import ErrorResponse"),
+    Needs(WORKER, "from ..logger import logger"),
+    Needs(WORKER, "from .utils import ErrorResponse"),
     Edit(
         f"{WORKER}.Output",
         None,

@@ -1,6 +1,6 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Import, Needs, Prepend, Statement
+from scripts.upstreaming.edits import Edit, Needs, Prepend, Statement
 
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 CANCEL = f"{EXECUTOR}._handle_canceled_requests"
@@ -8,8 +8,8 @@ CANCEL = f"{EXECUTOR}._handle_canceled_requests"
 PIN = "2a3fb2a6ccf1"
 EDITS = [
     Needs(f"{EXECUTOR}.ext"),
-    Import(EXECUTOR, "from contextlib import suppress"),
-    Import(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests"),
+    Needs(EXECUTOR, "from contextlib import suppress"),
+    Needs(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests"),
     Prepend(
         f"{EXECUTOR}._try_cancel_request",
         """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import subprocess
 import tempfile
 from collections.abc import Iterable
@@ -19,14 +20,11 @@ class Checkout:
         self.root = root.expanduser().resolve()
         self.package = self.root / "tensorrt_llm"
         # Set by a git hook that calls us, these would point git at another repository.
-        self._env = {
-            name: value
-            for name, value in os.environ.items()
-            if name not in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
-        }
+        redirecting = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+        self._env = {name: value for name, value in os.environ.items() if name not in redirecting}
         if not (self.package / "_torch" / "pyexecutor").is_dir():
             raise StagingError(
-                f"{root} is not a checkout of TensorRT-LLM: it has no tensorrt_llm/_torch/pyexecutor/"
+                f"{root} is not a checkout of TensorRT-LLM: no tensorrt_llm/_torch/pyexecutor/"
             )
         top = self._try("rev-parse", "--show-toplevel")
         if top is None or Path(top).resolve() != self.root or not self._try("rev-parse", "--verify", "HEAD"):
@@ -34,14 +32,10 @@ class Checkout:
 
     def refuse_if_dirty(self) -> None:
         status = self._git("--no-optional-locks", "status", "--porcelain", "--untracked-files=all")
-        changes = [
-            line.strip() for line in status.splitlines() if not (line[:2] == "??" and line.endswith(".pyc"))
-        ]
+        changes = [line.strip() for line in status.splitlines() if not re.fullmatch(r"\?\? .*\.pyc", line)]
         if changes:
             listed = ", ".join(changes[:5]) + (", ..." if len(changes) > 5 else "")
-            raise StagingError(
-                f"{self.root} is dirty: commit or stash its uncommitted changes first ({listed})"
-            )
+            raise StagingError(f"{self.root} is dirty: commit or stash its changes first ({listed})")
 
     def commit(self, commits: Iterable[Commit], signoff: bool) -> None:
         identity = self._try("var", "GIT_COMMITTER_IDENT")
@@ -63,9 +57,8 @@ class Checkout:
                 tree = self._git("write-tree", "--missing-ok", env=env)
                 message = (commit.pull.message + trailer).encode()
                 head = self._git("commit-tree", tree, "-p", head, stdin=message, env=env)
-        self._git(
-            "merge", "--ff-only", "--quiet", head, env={k: v for k, v in env.items() if "INDEX" not in k}
-        )
+        del env["GIT_INDEX_FILE"]
+        self._git("merge", "--ff-only", "--quiet", head, env=env)
 
     def format_patches(self, titles: Iterable[str], folder: Path) -> list[str]:
         """Writes the commits with those titles as mails, whether this run made them or an earlier one."""

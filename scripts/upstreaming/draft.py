@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ast
 import functools
+import re
 import sys
 import textwrap
-from importlib.util import resolve_name
+from itertools import takewhile
 from pathlib import Path
 
-from tensorrt_llm_ext.seams.source import Function, Site, SourceTree, bound_by
+from tensorrt_llm_ext.seams.source import STAGED_PACKAGE, Function, Site, SourceTree, bound_by
 
 #: Drafts share most of their files, and pass through the same states.
 _parsed = functools.lru_cache(maxsize=256)(ast.parse)
@@ -45,27 +46,14 @@ class Draft(SourceTree):
         self._modules.clear()
 
     def definition(self, target: str) -> tuple[str, ast.stmt]:
-        """The module and the statement that define `target`, which may be imported where it is named."""
-        site = Site(target)
-        module, node = self.home(site), self.find(target)
-        if isinstance(node, ast.ImportFrom):
-            is_package = self.path_of(module).stem == "__init__"
-            package = f"tensorrt_llm.{module if is_package else module.rpartition('.')[0]}".rstrip(".")
-            origin = resolve_name("." * node.level + (node.module or ""), package).partition(".")[2]
-            (name,) = (alias.name for alias in node.names if (alias.asname or alias.name) == site.path[-1])
-            return self.definition(f"{origin}:{name}")
-        if not isinstance(node, ast.stmt):
+        """The module and the statement that define or import `target`."""
+        if not isinstance(node := self.find(target), ast.stmt):
             raise StagingError(f"missing anchor: {target}")
-        return module, node
-
-    def path_of(self, module: str) -> Path:
-        if (path := self.file(module)) is None:
-            raise StagingError(f"missing anchor: the module {module}")
-        return path
+        return self.home(Site(target)), node
 
     def lines(self, module: str) -> list[str]:
         # Bytes break only where Python's parser does; text would break at a form feed too.
-        return [line.decode() for line in self.read(self.path_of(module)).splitlines(keepends=True)]
+        return [line.decode() for line in self.read(self.file(module)).splitlines(keepends=True)]
 
     def splice(self, module: str, start: int, stop: int, text: str) -> None:
         """Puts `text` in place of the lines from index `start` up to `stop`, with the file's line endings."""
@@ -73,53 +61,39 @@ class Draft(SourceTree):
         if lines and not lines[-1].endswith("\n"):
             lines[-1] += "\n"
         lines[start:stop] = [text.replace("\n", "\r\n") if lines and lines[0].endswith("\r\n") else text]
-        self.write(self.path_of(module), "".join(lines))
+        self.write(self.file(module), "".join(lines))
+
+    def imports(self, module: str) -> list[ast.stmt]:
+        """Those above its first definition."""
+        head = takewhile(
+            lambda node: not isinstance(node, (*Function, ast.ClassDef)), self.parse(module).body
+        )
+        return [node for node in head if isinstance(node, (ast.Import, ast.ImportFrom))]
 
     def add_import(self, module: str, statement: str) -> None:
-        """Adds a top-level import of one name, in its alphabetical place where it has one."""
-        (new,) = ast.parse(statement).body
-        body = self.parse(module).body
-        if taken := [node for node in body if bound_by(new)[0] in bound_by(node)]:
-            if all(isinstance(node, (ast.Import, ast.ImportFrom)) for node in taken) and (
-                "tensorrt_llm.decoding" not in statement or _order(taken[0])[2] == _order(new)[2]
+        """Adds a top-level import of one name where isort would, unless the module has it."""
+        (new,), imports, lines = ast.parse(statement).body, self.imports(module), self.lines(module)
+        if taken := [node for node in self.parse(module).body if bound_by(new)[0] in bound_by(node)]:
+            if taken[0] in imports and (
+                STAGED_PACKAGE not in statement or _order(taken[0])[2] == _order(new)[2]
             ):
                 return
             raise StagingError(f"{module} already has something named {bound_by(new)[0]}")
-        end = next(
-            (i for i, node in enumerate(body) if isinstance(node, (*Function, ast.ClassDef))), len(body)
-        )
-        imports = [node for node in body[:end] if isinstance(node, (ast.Import, ast.ImportFrom))]
-        if new.names[0].asname or not self._join_import(module, imports, new):
-            before = [node for node in imports if _order(node) < _order(new)]
-            peers = [node for node in before if _order(node)[0] == _order(new)[0]]
-            later = [node for node in imports if _order(node) > _order(new)]
-            if peers or not later:
-                line = (peers or before)[-1].end_lineno if before else first_line(body[-1]) - 1
-            else:
-                line = later[0].lineno - 1
-            starts_a_group = before and not peers and not later
-            self.splice(module, line, line, f"\n{statement}\n" if starts_a_group else f"{statement}\n")
-
-    def _join_import(self, module: str, imports: list[ast.stmt], new: ast.stmt) -> bool:
-        """Adds the name to a statement that imports from the same module, if there is a plain one."""
-        lines = self.lines(module)
-        for node in imports:
-            text = "".join(lines[node.lineno - 1 : node.end_lineno])
-            if (
-                _order(node)[:3] == _order(new)[:3]
-                and _order(new)[1]
-                and "#" not in text
-                and " as " not in text
-            ):
-                names = ", ".join(sorted((alias.name for alias in node.names + new.names), key=_name_order))
-                head = f"from {_order(node)[2]} import "
-                wrapped = textwrap.fill(
-                    f"{names})", 80, initial_indent=f"{head}(", subsequent_indent=" " * (len(head) + 1)
-                )
-                joined = head + names if len(head + names) <= 80 else wrapped
-                self.splice(module, node.lineno - 1, node.end_lineno, f"{joined}\n")
-                return True
-        return False
+        for node in imports if isinstance(new, ast.ImportFrom) else ():
+            is_plain = not re.search(
+                "#| as ", "".join([statement, *lines[node.lineno - 1 : node.end_lineno]])
+            )
+            if is_plain and _order(node)[:3] == _order(new)[:3]:
+                return self.splice(module, node.lineno - 1, node.end_lineno, _joined(node, new))
+        before = [node for node in imports if _order(node) < _order(new)]
+        later = [node for node in imports if _order(node) > _order(new)]
+        if peers := [node for node in before if _order(node)[0] == _order(new)[0]]:
+            line = peers[-1].end_lineno
+        elif later:
+            line = later[0].lineno - 1
+        else:
+            line, statement = before[-1].end_lineno if before else 0, f"\n{statement}"
+        self.splice(module, line, line, f"{statement}\n")
 
 
 def first_line(node: ast.stmt) -> int:
@@ -135,5 +109,10 @@ def _order(node: ast.stmt) -> tuple[int, bool, str, str]:
     return -1 if top == "__future__" else group, is_from, origin, node.names[0].name
 
 
-def _name_order(name: str) -> tuple[bool, bool, str]:
-    return not name.isupper(), not name[0].isupper(), name.lower()
+def _joined(node: ast.ImportFrom, new: ast.ImportFrom) -> str:
+    names = [alias.name for alias in node.names + new.names]
+    names.sort(key=lambda name: (not name.isupper(), not name[0].isupper(), name.lower()))
+    head = f"from {_order(node)[2]} import "
+    if len(line := head + ", ".join(names)) > 80:
+        line = textwrap.fill(f"{head}({', '.join(names)})", 80, subsequent_indent=" " * (len(head) + 1))
+    return f"{line}\n"

@@ -86,35 +86,30 @@ class Move:
 
 
 @dataclass(frozen=True)
-class Import:
-    """Adds an import of one name to the module that defines the target, unless it has the name."""
-
-    target: str
-    statement: str
-
-    def apply(self, draft: Draft) -> None:
-        draft.add_import(draft.definition(self.target)[0], self.statement)
-
-
-@dataclass(frozen=True)
 class Needs:
-    """Changes nothing. The other edits' code reads this target."""
+    """The other edits read this target, or what `statement` imports into the target's module."""
 
     target: str
+    statement: str = ""
 
     def apply(self, draft: Draft) -> None:
-        draft.definition(self.target)
+        module = draft.definition(self.target)[0]
+        if self.statement:
+            draft.add_import(module, self.statement)
 
 
-def decorate(draft: Draft, target: str, decorator: str) -> str:
-    """Makes `decorator` the outermost one that sees a plain function. Returns the function's module."""
-    module, function = draft.definition(target)
-    binders = ("staticmethod", "classmethod", "property", "override", "abstractmethod")
-    inner = [node for node in function.decorator_list if ast.unparse(node) not in binders]
-    if decorator not in map(ast.unparse, inner):
-        line = (inner[0] if inner else function).lineno - 1
-        draft.splice(module, line, line, f"{' ' * function.col_offset}@{decorator}\n")
-    return module
+def decorate(draft: Draft, target: str, decorator: str) -> None:
+    """Makes `decorator` the outermost one that sees a plain function. Does nothing a second time."""
+    module, node = draft.definition(target)
+    if isinstance(node, ast.ImportFrom):  # only this module's calls are meant
+        name, line = target.partition(":")[2], draft.imports(module)[-1].end_lineno
+        draft.splice(module, line, line, f"\n{name} = {decorator}({name})\n")
+    elif not isinstance(node, ast.Assign):
+        binders = ("staticmethod", "classmethod", "property", "override", "abstractmethod")
+        inner = [each for each in node.decorator_list if ast.unparse(each) not in binders]
+        if decorator not in map(ast.unparse, inner):
+            line = (inner[0] if inner else node).lineno - 1
+            draft.splice(module, line, line, f"{' ' * node.col_offset}@{decorator}\n")
 
 
 def _checked(draft: Draft, target: str, code: str, imported: Collection[str]) -> str:

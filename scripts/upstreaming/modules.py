@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import inspect
+import json
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -54,16 +55,14 @@ class Module:
                 for bound in names or [None]:
                     self.statements.setdefault(bound, []).append(statement)
         self._imports = dict(self._imported(self._body))
-        self.exports = [ast.literal_eval(node.value) for node in self.statements.get("__all__", ())]
+        self.exports = [each.value for node in self.statements.get("__all__", ()) for each in node.value.elts]
 
     def handlers(self) -> list[str | None]:
         return [name for name in self.statements if (self.name, "handles") in self.uses(name)]
 
     def reads_ext(self, name: str | None) -> bool:
         nodes = () if self.is_core else self.statements.get(name, ())
-        return any(
-            re.search(r'[."]ext\b', line) for n in nodes for line in self._lines[n.lineno - 1 : n.end_lineno]
-        )
+        return any(re.search(r'[."]ext\b', self._text_of(node)) for node in nodes)
 
     def uses(self, name: str | None) -> Iterator[Reference]:
         """An import for annotations alone brings nothing but a seam's Protocol."""
@@ -88,58 +87,45 @@ class Module:
         def render(statements: list[ast.stmt], start: int) -> Iterator[str]:
             for node in statements:
                 above = "".join(self._lines[start : first_line(node) - 1])
-                own, names = "".join(self._lines[first_line(node) - 1 : node.end_lineno]), _bound(node)
+                own, names = self._text_of(node), _bound(node)
                 start = node.end_lineno
                 if _is_for_types(node):
                     own = "".join(render(node.body, node.lineno)).lstrip("\n")
                     own = own and f"if TYPE_CHECKING:\n{own}"
                 elif names == ["__all__"]:
-                    own = f"__all__ = {[name for name in self.exports[0] if name in kept]}\n".replace(
-                        "'", '"'
-                    )
+                    own = f"__all__ = {json.dumps([name for name in self.exports if name in kept])}\n"
                 elif isinstance(node, (ast.Import, ast.ImportFrom)) and names:
-                    own = self._import_text(node, own, kept, is_staged)
+                    own = self._import_text(node, kept, is_staged)
                 elif names and not any(name in kept for name in names):
                     own = ""
-                if own:
-                    yield (
-                        above
-                        + own
-                        + "\n\n" * (isinstance(node, (*Function, ast.ClassDef)) and not node.col_offset)
-                    )
-                elif above == "\n":
-                    yield above
+                gap = "\n\n" if isinstance(node, (*Function, ast.ClassDef)) and not node.col_offset else ""
+                yield above + own + gap if own else above if above == "\n" else ""
 
         text = re.sub(r"\n{4,}", "\n\n\n", "".join(render(self._body, 0)))
         text = re.sub(r"\n\n\n(?=from |import |if TYPE_CHECKING)", "\n\n", text)
         return text.strip("\n") + "\n"
 
-    def _import_text(
-        self, node: ast.stmt, own: str, kept: Collection[str | None], is_staged: Callable[[str], bool]
-    ) -> str:
+    def _text_of(self, node: ast.stmt) -> str:
+        return "".join(self._lines[first_line(node) - 1 : node.end_lineno])
+
+    def _import_text(self, node: ast.stmt, kept: Collection[str | None], is_staged: Callable) -> str:
         aliases = [alias for alias, name in zip(node.names, _bound(node), strict=True) if name in kept]
         names, margin = [alias.asname or alias.name for alias in aliases], " " * node.col_offset
         if any(name in self._imports and not is_staged(self._imports[name][0]) for name in names):
             return "".join(f"{margin}from typing import Any as {name}\n" for name in names)
         if len(aliases) == len(node.names) or not aliases:
-            return own if aliases else ""
+            return self._text_of(node) if aliases else ""
         return f"{margin}{ast.unparse(type(node)(**{**dict(ast.iter_fields(node)), 'names': aliases}))}\n"
 
     def _imported(self, nodes: Collection[ast.AST]) -> Iterator[tuple[str, Reference]]:
         for outer in nodes:
             for node in outer.body if _is_for_types(outer) else [outer]:
                 if isinstance(node, ast.ImportFrom) and node.level:
-                    relative, package = (
-                        "." * node.level + (node.module or ""),
-                        f"_.{self._package}".rstrip("."),
-                    )
-                    base = resolve_name(relative, package).partition(".")[2]
-                    for alias in node.names:
+                    relative = "." * node.level + (node.module or "")
+                    base = resolve_name(relative, f"_.{self._package}".rstrip(".")).partition(".")[2]
+                    for alias, name in zip(node.names, bound_by(node), strict=True):
                         inner = f"{base}.{alias.name}".lstrip(".")
-                        yield (
-                            alias.asname or alias.name,
-                            (inner, None) if OURS.file(inner) else (base, alias.name),
-                        )
+                        yield name, (inner, None) if OURS.file(inner) else (base, alias.name)
 
     def _without_the_overlay(self, text: str, tree: SourceTree) -> str:
         """Hooks lose their sites, wrappers become decorators, and a function keeps the shape that fits."""
@@ -175,15 +161,12 @@ class Module:
             wrapping = next(each for hook in hooks for each in hook.wrappings if each.wrapper is wrapper)
             decorators = map(ast.unparse, getattr(tree.find(wrapping.site.target), "decorator_list", ()))
             is_method = len(wrapping.site.path) > 1 and "staticmethod" not in decorators
-            name, decorator = (
-                wrapper_of(wrapping)[1],
-                ["@around_method\n" if is_method else "@around_function\n"],
-            )
+            name = wrapper_of(wrapping)[1]
+            decorator = ["@around_method\n" if is_method else "@around_function\n"]
         else:
             name, decorator = node.name if calls[ours[0]] == "shape" else calls[ours[0]].partition(".")[0], []
-            if inspect.unwrap(live(self.name)[name].fitting(tree)[1]).__code__.co_firstlineno != first_line(
-                node
-            ):
+            fitting = inspect.unwrap(live(self.name)[name].fitting(tree)[1])
+            if fitting.__code__.co_firstlineno != first_line(node):
                 del lines[first_line(node) - 1 : node.end_lineno]
                 return
         lines[node.lineno - 1] = lines[node.lineno - 1].replace(f"def {node.name}(", f"def {name}(")
@@ -203,9 +186,7 @@ def _bound(node: ast.stmt) -> list[str]:
 
 def _mentions(node: ast.AST, for_types: set[str]) -> Iterator[tuple[str, str | None]]:
     """The names under `node`, each with the attribute that is read from it, but for functions' parameters."""
-    if isinstance(
-        owner := getattr(node, "value", None) if isinstance(node, ast.Attribute) else node, ast.Name
-    ):
+    if isinstance(owner := node.value if isinstance(node, ast.Attribute) else node, ast.Name):
         yield owner.id, getattr(node, "attr", None)
         yield from [("TYPE_CHECKING", None)] * (owner.id in for_types)
     elif isinstance(node, ast.Constant) and isinstance(node.value, str) and " " not in node.value:

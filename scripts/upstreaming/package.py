@@ -15,7 +15,7 @@ from tensorrt_llm_ext.seams.hooks import Hook, Wrapping
 from tensorrt_llm_ext.seams.source import STAGED_PACKAGE, SourceTree
 
 from .draft import Draft, StagingError
-from .edits import Edit, Prepend, decorate
+from .edits import Edit, Needs, Prepend, decorate
 from .modules import Module, Reference, live, wrapper_of
 
 ROOT = f"tensorrt_llm.{STAGED_PACKAGE}"
@@ -68,9 +68,7 @@ class Package:
 
     def pin(self, patch: str) -> str:
         """A fingerprint of the patch's own code, without its record and its case."""
-        own = sorted(
-            (module, name) for module, name in self.reach(patch) if name and module in modules_of(patch)
-        )
+        own = sorted(each for each in self.reach(patch) if each[1] and each[0].startswith(f"patches.{patch}"))
         found = [node for module, name in own for node in self._module(module).statements.get(name, ())]
         return fingerprint([node for node in found if not isinstance(node, (ast.Import, ast.ImportFrom))])
 
@@ -80,13 +78,12 @@ class Package:
         for module, name in reached.union(*self._exports({module for module, _ in reached})):
             kept.setdefault(module, set()).add(name)
         used = sorted(kept.get("seams.names", set()) - {None})
+        rows = "".join(f'    "{name}": "{names.SITES[name].target}",\n' for name in used)
         handling = sorted({module for patch in patches for module, _ in self._handlers(patch)})
         written = {
             "": '"""Beam search, logits processors and embedding prompts for the PyTorch executor."""\n',
             "seams": '"""The hooks that the executor offers, and what their handlers share."""\n',
-            "seams.names": _NAMES.format(
-                rows="".join(f'    "{n}": "{names.SITES[n].target}",\n' for n in used)
-            ),
+            "seams.names": _NAMES.format(rows=rows),
             "patches": '"""Importing a feature declares its handlers."""\n\n'
             + "".join(f"import {ROOT}.{module}  # noqa: F401\n" for module in handling),
         }
@@ -103,9 +100,9 @@ class Package:
         """Edits upstream's files so that they call the patch. What an earlier patch has set stays."""
         for wrapping in self._wrappings(patch):
             module, name = wrapper_of(wrapping)
-            seam = module.rpartition(".")[2]
-            edited = decorate(draft, wrapping.site.target, f"{seam}_hooks.{name}")
-            draft.add_import(edited, _reworded(f"from {ROOT}.seams import {seam} as {seam}_hooks"))
+            seam, target = module.rpartition(".")[2], wrapping.site.target
+            Needs(target, _reworded(f"from {ROOT}.seams import {seam} as {seam}_hooks")).apply(draft)
+            decorate(draft, target, f"{seam}_hooks.{name}")
         for target, maker, used in self._makers(patch):
             module, owner = draft.definition(target)
             if not re.search(r"\bext = ", "".join(draft.lines(module)[owner.lineno : owner.end_lineno])):
@@ -150,7 +147,7 @@ class Package:
         """A package's public name arrives once all is there that it shares with any patch."""
         shared = {module for patch in self._candidates for module, _ in self.reach(patch)}
         for package in staged.difference(_WRITTEN):
-            for name in next(iter(self._module(package).exports), ()):
+            for name in self._module(package).exports:
                 reached = self._closure([(package, name)])
                 if shared.intersection(module for module, _ in reached) <= staged:
                     yield reached

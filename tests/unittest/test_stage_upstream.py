@@ -109,7 +109,7 @@ def staged_names_used(path, text):
         for node in imports:
             module = ".".join(filter(None, (*path.parts[: -node.level], node.module)))
             yield from ((module, alias.name) for alias in node.names)
-    for seam, name in re.findall(r"@(\w+)_hooks\.(\w+)", text.decode()):
+    for seam, name in re.findall(r"(\w+)_hooks\.(around_\w+)", text.decode()):
         yield f"decoding.serving.{seam}", name
 
 
