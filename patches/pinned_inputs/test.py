@@ -1,5 +1,19 @@
+from unittest import mock
+
 import pytest
 import torch
+
+
+def test_each_refill_lies_between_a_wait_and_a_record(start, prompt, params, monkeypatch):
+    monkeypatch.setenv("TLLM_WORKER_USE_SINGLE_PROCESS", "1")
+    llm = start(cuda_graph_config=None)
+    engine = llm._executor.engine.model_engine
+    noted = mock.Mock(wraps=engine._inputs_sent)
+    noted.attach_mock(mock.Mock(side_effect=engine._prepare_tp_inputs), "refill")
+    monkeypatch.setattr(engine, "_inputs_sent", noted)
+    monkeypatch.setattr(engine, "_prepare_tp_inputs", noted.refill)
+    llm.generate(prompt(0), params())
+    assert [name for name, *_ in noted.mock_calls[:9]] == ["synchronize", "refill", "record"] * 3
 
 
 @pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs CUDA")

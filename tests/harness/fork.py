@@ -14,15 +14,18 @@ import pytest
 
 from .hosts import ROOT, source_root
 
-#: Tests that take a host but are about the overlay itself: its start-up, its counters, removing it.
+#: Tests that take a host but are about the overlay itself: its start-up, wrappers and counters.
 OVERLAY_TESTS = (
     "test_allreduce_guard.py::test_on_two_ranks_with_and_without_the_patch",
+    "test_no_harm.py::test_lora_and_multimodal_requests_pass_through",
+    "test_no_harm.py::test_requests_for_other_backends_pass_through",
     "test_parallel_startup.py::test_a_rank_with_other_patch_states",
     "test_parallel_startup.py::test_counters",
     "test_parallel_startup.py::test_ranks_under_mpirun_get_the_overlay",
     "test_parallel_startup.py::test_spawned_ranks",
     "test_parallel_startup.py::test_the_rpc_orchestrator",
     "test_parallel_startup.py::test_upstreams_launcher",
+    "test_pinned_inputs.py::test_every_refill_waits_for_the_last_copies",
     "test_serve.py::test_the_server_announces_the_patches",
     "test_verify.py",
 )

@@ -16,7 +16,7 @@ from tests.standin import activate, handover
 OURS = Path(__file__).parents[3] / "tensorrt_llm_ext"
 FOLDERS = {"seams": "serving", "patches": "features"}
 #: The fork has only parts of these, and the command line needs them whole.
-PARTIAL = ("seams.source", "settings")
+PARTIAL = ("seams.names", "seams.source", "settings")
 
 
 def home_of(name):
