@@ -24,9 +24,12 @@ from tensorrt_llm_ext.overlay.needs import described_attributes, needs_of
 from tensorrt_llm_ext.overlay.plan import all_patches
 from tensorrt_llm_ext.seams.source import STEP_MODULES, Function, Site, SourceTree
 
+#: The tests run on these too. Each lies beside the main source, in a folder whose name ends in the version.
+EARLIER = ("1.2.0rc2", "1.2.0rc1")
+
 
 def make_record(tree: SourceTree, forks: Iterable[SourceTree] = ()) -> tested.Record:
-    """`forks` are `tree` with some of our fixes staged: the remaining patches may apply over those."""
+    """`forks` are the other trees that the patches may apply to, such as `tree` with some fixes staged."""
     sites = (site for patch in all_patches() for site in needs_of(patch.name).sites(tree))
     relied_on = {site.target for site in sites if isinstance(tree.find(site.target), Function)}
     # Most forks have most files in common, so each version of a file is looked at once.
@@ -65,7 +68,13 @@ def main() -> None:
     if not package.is_dir():
         parser.error(f"{package} is not a folder")
     tree = Draft(package)
-    tested.RECORD_FILE.write_text(_one_entry_a_line(make_record(tree, Stager(tree).forks())))
+    earlier = [
+        package.parent.with_name(f"{package.parent.name}-{version}") / package.name for version in EARLIER
+    ]
+    if absent := [str(folder) for folder in earlier if not folder.is_dir()]:
+        parser.error(f"the record covers earlier versions too, and needs {', '.join(absent)}")
+    others = [*Stager(tree).forks(), *map(SourceTree, earlier)]
+    tested.RECORD_FILE.write_text(_one_entry_a_line(make_record(tree, others)))
 
 
 def _one_entry_a_line(record: tested.Record) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import importlib
 import threading
@@ -12,8 +13,9 @@ import wrapt
 
 from .. import settings
 from ..patches.record import Finding, Patch, State
-from ..seams import state
-from ..seams.source import UPSTREAM, SourceTree
+from ..seams import names, state
+from ..seams.hooks import Earlier
+from ..seams.source import UPSTREAM, Site, SourceTree
 from ..telemetry import logger, warn_once
 from .ledger import Ledger
 from .needs import modules_of, needs_of
@@ -84,7 +86,7 @@ def _apply_all(tree: SourceTree) -> Status:
         if found[patch.name].state is State.APPLIED:
             set_before = len(_ledger.entries)
             try:
-                _open_seams(patch, tree)
+                _open_seams(patch, tree, plan.earlier_forms)
             except Exception as error:
                 logger.exception("tensorrt_llm_ext failed to apply %s", patch.name)
                 _ledger.undo(keep=set_before)
@@ -106,13 +108,24 @@ def _apply_all(tree: SourceTree) -> Status:
     return found
 
 
-def _open_seams(patch: Patch, tree: SourceTree) -> None:
+def _open_seams(patch: Patch, tree: SourceTree, forms: list[Earlier]) -> None:
+    needs = needs_of(patch.name)
+    used = needs.attributes.union(site.target for site in needs.sites(tree))
+    for form in (form for form in forms if used.intersection(form.stands_for)):
+        vars(names).update(form.aliases)
+        for target, value in form.attributes.items():
+            _ledger.add(Site(target), value, tree)
+        for wrapping in form.wrappings.values():
+            _ledger.wrap(wrapping, tree)
     for module in modules_of(patch.name):
         importlib.import_module(f"..{module}", __package__)
-    for function in needs_of(patch.name).shaped:
+    for function in needs.shaped:
         function.pick(tree)
     for owner, make in state.MAKERS.items():
-        _ledger.add_attribute(owner, "ext", make, tree)
+        (attribute := functools.cached_property(make)).__set_name__(object, "ext")
+        _ledger.add(Site(f"{owner.target}.ext"), attribute, tree)
+    replaced = {target: wrapping for form in forms for target, wrapping in form.wrappings.items()}
     for hook, _ in patch.handlers:
         for wrapping in hook.wrappings:
-            _ledger.wrap(wrapping, tree)
+            if tree.find(wrapping.site.target):  # else the feature is absent, or in an earlier form
+                _ledger.wrap(replaced.get(wrapping.site.target, wrapping), tree)

@@ -25,31 +25,26 @@ class Ledger:
 
     def wrap(self, wrapping: Wrapping, tree: SourceTree) -> None:
         """Does nothing where the function has its wrapper already."""
-        if not tree.lacks_feature(site := wrapping.site):
-            wrap = _wrap_plainly if wrapping.plain else _wrap
-            self._set(
-                site.target,
-                site,
-                site.path,
-                lambda owner, enabled: wrap(wrapping.wrapper, vars(owner)[site.path[-1]], enabled),
-                tree,
-            )
+        wrap, name = _wrap_plainly if wrapping.plain else _wrap, wrapping.site.path[-1]
+        self._set(
+            wrapping.site,
+            tree.home(wrapping.site),
+            lambda owner, enabled: wrap(wrapping.wrapper, vars(owner)[name], enabled),
+        )
 
-    def add_attribute(self, owner: Site, name: str, make: Callable[..., object], tree: SourceTree) -> None:
-        """Gives each instance of a class `make(instance)` under that name, when it is first read."""
-        attribute = functools.cached_property(make)
-        attribute.__set_name__(object, name)
-        self._set(f"{owner.target}.{name}", owner, [*owner.path, name], lambda *_: attribute, tree)
+    def add(self, site: Site, value: object, tree: SourceTree) -> None:
+        """Gives a class a member that it lacks."""
+        self._set(site, tree.home(Site(site.target.rpartition(".")[0])), lambda *_: value)
 
     def undo(self, keep: int = 0) -> None:
         while len(self.entries) > keep:
             self.entries.popitem()[1].undo()
 
-    def _set(self, key: str, site: Site, path: list[str], replace: Replace, tree: SourceTree) -> None:
-        if key in self.entries:
+    def _set(self, site: Site, home: str, replace: Replace) -> None:
+        if site.target in self.entries:
             return
-        entry = self.entries[key] = _Entry(path, replace)
-        module = f"{UPSTREAM}.{tree.home(site)}"
+        entry = self.entries[site.target] = _Entry(site.path, replace)
+        module = f"{UPSTREAM}.{home}"
         if site.module.startswith(LOADED_ON_DEMAND) and module not in sys.modules:
             wrapt.register_post_import_hook(entry.make, module)
         else:

@@ -82,7 +82,9 @@ def described_attributes() -> frozenset[str]:
     modules = (_OURS.parse(module) for module in _PROTOCOLS)
     classes = (node for module in modules if module for node in module.body if isinstance(node, ast.ClassDef))
     members = (name for owner in classes for member in owner.body for name in bound_by(member))
-    return frozenset(name for name in members if "_" in name and not name.startswith(("__", "ext_")))
+    return frozenset(
+        name for name in members if "_" in name and not name.startswith(("__", "ext_", "model_copy"))
+    )
 
 
 @functools.cache

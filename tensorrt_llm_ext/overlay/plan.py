@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import graphlib
 import importlib
 import pkgutil
@@ -9,6 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from .. import patches as patch_package
 from ..patches.record import Finding, Patch, State
+from ..seams.earlier import FORMS
+from ..seams.hooks import Earlier
 from ..seams.source import SourceTree, has_staged_fix, known_obstacle
 from ..settings import Settings
 from .needs import needs_of
@@ -58,6 +61,16 @@ class Plan:
         except (SyntaxError, OSError) as error:
             return Finding(State.UNSUPPORTED, f"the source can't be read: {error}")
 
+    @functools.cached_property
+    def earlier_forms(self) -> list[Earlier]:
+        """Those in which the tree has a seam."""
+        needs = [needs_of(name) for name in self._patches]
+        failed = {
+            site.target for each in needs for site in each.sites(self._tree) if not self._tree.has(site)
+        }
+        failed.update(*(self._comparison.missing_attributes(each.attributes) for each in needs))
+        return [form for form in FORMS if form.stands_for[0] in failed and all(map(self._tree.has, form.has))]
+
     def _probe(self, patch: Patch) -> Finding | None:
         if has_staged_fix(self._tree, patch.name):
             return Finding(State.ALREADY_UPSTREAM, "this fix is in the source")
@@ -73,10 +86,12 @@ class Plan:
         return finding is not None and finding.state.fault_is_gone
 
     def _fit(self, patch: Patch, earlier: Mapping[str, Finding]) -> Finding:
+        excused = {name for form in self.earlier_forms for name in form.stands_for}
         needs = needs_of(patch.name)
         sites = needs.sites(self._tree)
-        missing = tuple(dict.fromkeys(filter(None, map(self._tree.mismatch, sites))))
-        if unnamed := self._comparison.missing_attributes(needs.attributes):
+        mismatches = (self._tree.mismatch(site) for site in sites if site.target not in excused)
+        missing = tuple(dict.fromkeys(filter(None, mismatches)))
+        if unnamed := self._comparison.missing_attributes(needs.attributes - excused):
             missing += (f"nothing is named {', '.join(unnamed)}",)
         for name in patch.requires:
             if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):

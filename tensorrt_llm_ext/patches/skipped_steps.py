@@ -36,7 +36,7 @@ def note_skipped_steps(executor: Executor, batch: Batch) -> None:
             and request.state == names.LlmRequestState.GENERATION_IN_PROGRESS
         ):
             # A result leaves out the newest logits, taking them to belong to the pass that is under way.
-            request.set_exclude_last_generation_logits(runs_again)
+            shapes.leave_out_newest_logits(request, runs_again)
 
 
 @PATCH.verified_on(TIGHT)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from .scopes import NOTHING, Scope
@@ -100,3 +100,30 @@ class Shaped(Generic[Arguments, Result]):
 
 def shape(*sites: Site) -> Callable[[Callable[Arguments, Result]], Shaped[Arguments, Result]]:
     return lambda body: Shaped(sites, body)
+
+
+@dataclass(eq=False)
+class Earlier:
+    """An earlier form of a seam, with what makes it look like the later one."""
+
+    #: Targets of sites, and names of attributes. The form is in use where the tree fails the first of them.
+    stands_for: list[str]
+    has: tuple[Site, ...]
+    #: By target. Each takes the place of the seam's own wrapper, if there is one.
+    wrappings: dict[str, Wrapping] = field(default_factory=dict)
+    #: What to set on upstream's classes, by target, and in the module `names`.
+    attributes: dict[str, object] = field(default_factory=dict)
+    aliases: dict[str, object] = field(default_factory=dict)
+
+    def wraps(self, target: str) -> Callable[[Wrapper], Wrapper]:
+        def declare(wrapper: Wrapper) -> Wrapper:
+            self.wrappings[target] = Wrapping(Site(target), wrapper, plain=False)
+            return wrapper
+
+        return declare
+
+    def adds(self, target: str, value: object) -> None:
+        self.attributes[target] = value
+
+    def names(self, name: str) -> Callable[[object], None]:
+        return lambda value: self.aliases.update({name: value})

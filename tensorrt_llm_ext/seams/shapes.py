@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from . import names
 from .hooks import shape
 from .scopes import NOTHING, Scope, shadowed
-from .source import ENGINE, EXECUTOR, PYEXECUTOR, SAMPLER, Site
+from .source import CACHE, ENGINE, EXECUTOR, PYEXECUTOR, REQUEST, SAMPLER, Site
 
 if TYPE_CHECKING:
     from .engine import Batch, Executor, GraphRunner, ModelEngine, Request, SampleState
@@ -96,6 +96,42 @@ def previous_requests(executor: Executor) -> list[Request]:
 @previous_requests.otherwise(Site(f"{PYEXECUTOR}.py_executor:BatchState.scheduled_requests"))
 def _of_previous_batch(executor: Executor) -> list[Request]:
     return _untyped(executor.previous_batch).scheduled_requests.all_requests()
+
+
+@previous_requests.otherwise(Site(f"{PYEXECUTOR}.py_executor:BatchState.sample_state"), _STATE_HOLDS_BATCH[0])
+def _of_previous_state(executor: Executor) -> list[Request]:
+    return _untyped(executor.previous_batch).sample_state.scheduled_requests.all_requests()
+
+
+@shape(Site(f"{REQUEST}:LlmRequest.set_exclude_last_generation_logits"))
+def leave_out_newest_logits(request: Request, leave_out: bool) -> None:
+    _untyped(request).set_exclude_last_generation_logits(leave_out)
+
+
+@leave_out_newest_logits.otherwise(Site(f"{REQUEST}:LogitsStorage.set_exclude_last"))
+def _on_the_storage(request: Request, leave_out: bool) -> None:
+    _untyped(request.py_result._generation_logits).set_exclude_last(leave_out)
+
+
+@shape(Site(f"{PYEXECUTOR}.py_executor_creator:create_py_executor", mentions=("ContextChunkingConfig",)))
+def chunk_unit(config: object) -> int:
+    """The step by which prompts are cut into chunks."""
+    return _untyped(config).chunk_unit_size
+
+
+@chunk_unit.otherwise(Site(f"{PYEXECUTOR}.py_executor_creator:create_py_executor", mentions=("chunk_unit_size",)))
+def _of_a_pair(config: object) -> int:
+    return _untyped(config)[1]
+
+
+@shape(Site(f"{CACHE}.copy_batch_block_offsets", mentions=("host_kv_cache_block_offsets",)))
+def block_table_rows(executor: Executor) -> int:
+    return _untyped(executor.kv_cache_manager).host_kv_cache_block_offsets.shape[1]
+
+
+@block_table_rows.otherwise()
+def _rows_of_attention(executor: Executor) -> int:
+    return executor.model_engine.batch_size  # the table is attention's own, and made for that many
 
 
 @shape(Site(f"{EXECUTOR}._handle_errors", ("error_msg", "requests", "charge_budget"), ("active_requests",)))

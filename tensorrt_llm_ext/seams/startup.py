@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from . import shapes
 from .hooks import Hook, tell, wraps
 from .scopes import Swapped
 from .source import CACHE, ENGINE, EXECUTOR, PYEXECUTOR, SAMPLER, Site
@@ -56,6 +57,7 @@ CACHE_WIDTH: Hook[Callable[[EngineState, int], int]] = Hook(
 EXECUTOR_BUILT: Hook[Callable[[Executor, int | None], None]] = Hook(
     *("mixed_widths", "admission", "launch_guards"),
     needs=(
+        shapes.chunk_unit,
         Site(f"{PYEXECUTOR}._util:create_py_executor_instance", mentions=("ctx_chunk_config",)),
         Site(
             f"{PYEXECUTOR}.scheduler:SimpleScheduler.schedule_request",
@@ -72,8 +74,12 @@ EXECUTOR_BUILT: Hook[Callable[[Executor, int | None], None]] = Hook(
 READY: Hook[Callable[[Executor, object], None]] = Hook("beam_sampler", "guided_decoding")
 
 
-@wraps(Site(f"{ENGINE}.__init__", mentions=("llm_args", "batch_size")), ENGINE_ARGUMENTS, ENGINE_BUILT)
-def _build_engine(
+@wraps(
+    Site(f"{ENGINE}.__init__", mentions=("llm_args", "batch_size", "cuda_graph_config")),
+    ENGINE_ARGUMENTS,
+    ENGINE_BUILT,
+)
+def build_engine(
     init: Callable[..., None], engine: ModelEngine, *, llm_args: LlmArgs, **kwargs: object
 ) -> None:
     given = llm_args
@@ -84,7 +90,7 @@ def _build_engine(
 
 
 @wraps(Site(f"{_CREATOR}:instantiate_sampler"), SAMPLER_ARGUMENTS, SAMPLER_BUILT)
-def _build_sampler(
+def build_sampler(
     build: Callable[..., Sampler],
     _: None,
     engine: ModelEngine,
@@ -151,15 +157,15 @@ def _cache_width(state: EngineState | None, width: int) -> int:
 
 @wraps(Site(f"{_CREATOR}:create_py_executor_instance"), EXECUTOR_BUILT)
 def _build_executor(
-    build: Callable[..., Executor], _: None, *, ctx_chunk_config: tuple[object, int] | None, **kwargs: object
+    build: Callable[..., Executor], _: None, *, ctx_chunk_config: object, **kwargs: object
 ) -> Executor:
     executor = build(ctx_chunk_config=ctx_chunk_config, **kwargs)
-    tell(EXECUTOR_BUILT, executor, ctx_chunk_config[1] if ctx_chunk_config else None)
+    tell(EXECUTOR_BUILT, executor, shapes.chunk_unit(ctx_chunk_config) if ctx_chunk_config else None)
     return executor
 
 
 @wraps(Site(f"{_CREATOR}:create_py_executor", ("llm_args", "checkpoint_dir", "tokenizer")), READY)
-def _start(start: Callable[..., Executor], _: None, *args: object, **kwargs: object) -> Executor:
-    executor = start(*args, **kwargs)
+def start(create: Callable[..., Executor], _: None, *args: object, **kwargs: object) -> Executor:
+    executor = create(*args, **kwargs)
     tell(READY, executor, args[2] if len(args) > 2 else kwargs.get("tokenizer"))
     return executor

@@ -14,6 +14,7 @@ DEFAULT_CACHE = {"max_tokens": 16384}
 GRAPHS_ON_RANKS = {"batch_sizes": [1, 2]}
 #: The embedded host has none of these; it runs such a test the same way each time.
 _TRTLLM_ONLY = ("disable_overlap_scheduler", "cuda_graph_config", "sampler_type", "guided_decoding_backend")
+_SAMPLER_NEEDS = {"beam_sampler", "skipped_steps", "worker_startup"}
 
 
 @dataclass
@@ -67,6 +68,7 @@ class EnginePool:
         self._embedded = {}
         self._children = {}
         self._used = set()
+        self._last_specs = {}
 
     def get(self, host, model="llama", *, overlay=True, disable=(), env=None, spawn=False, **arguments):
         """`arguments` go to `LLM(...)`, with dicts for its config classes.
@@ -80,6 +82,9 @@ class EnginePool:
         )
         if host == "fork" and (disable or not overlay):
             pytest.skip("a fork's fixes can't be switched off")
+        native_beams = arguments["max_beam_width"] > 1 and (not overlay or {*disable} & _SAMPLER_NEEDS)
+        if host == "source" and native_beams and hosts.before_1_3():
+            pytest.skip("before 1.3, upstream's own beams need the C++ sampler")
         env = dict(env or {}, **({"TLLM_EXT_DISABLE": ",".join(disable)} if disable else {}))
         spec = Spec(host, models.path(model), arguments, overlay, env, spawn)
         if spec.ranks > 1 and host != "wheel":
@@ -111,7 +116,10 @@ class EnginePool:
 
     def _child(self, spec):
         key = _child_key(spec)
-        if key not in self._children or not self._children[key].alive:
+        # Before 1.3, shutting an engine down ends the ranks that mpirun has started.
+        spent = spec.ranks > 1 and self._last_specs.get(key) != spec and hosts.before_1_3()
+        self._last_specs[key] = spec
+        if key not in self._children or not self._children[key].alive or spent:
             self.discard(spec)
             host, _, ranks, spawn = key
             self._children[key] = Child(host, spec.overlay or spec.in_process, ranks, spawn)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import runpy
 from pathlib import Path
 
 TRTLLM_HOSTS = ("source", "wheel", "fork")
@@ -14,6 +15,15 @@ ROOT = Path(__file__).parents[2]
 
 def source_root():
     return Path(os.environ.get("TRTLLM_SOURCE") or "~/.cache/tensorrt_llm_ext/TensorRT-LLM").expanduser()
+
+
+def source_version():
+    file = source_root() / "tensorrt_llm/version.py"
+    return runpy.run_path(str(file))["__version__"] if file.is_file() else None
+
+
+def before_1_3():
+    return (source_version() or "9") < "1.3"
 
 
 @functools.cache

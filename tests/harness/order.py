@@ -10,6 +10,7 @@ _LONG = (
     "test_verify",
     "test_versions",
     "test_other_versions",
+    "test_earlier_versions",
     "test_stage_upstream",
     "test_packaging",
 )

@@ -1,11 +1,13 @@
 """Looks inside an engine. Each function runs in the engine's process, through `engine.call`."""
 
+import contextlib
 import gc
 import threading
 import time
+from unittest import mock
 
 import tensorrt_llm_ext
-from tests.harness import oracle
+from tests.harness import hosts, oracle
 from tests.harness.requests import sampling_params
 
 
@@ -15,6 +17,19 @@ def executor_of(llm):
         return executor
     found = (item for item in gc.get_objects() if type(item).__name__ == "PyExecutor")
     return next(executor for executor in found if executor.worker_started and not executor.is_shutdown)
+
+
+@contextlib.contextmanager
+def arriving_together(executor):
+    """The loop finds all the requests that are submitted meanwhile at once."""
+    queue, items = executor.executor_request_queue.request_queue, []
+    with mock.patch.object(queue, "put", items.append):
+        yield
+    if hosts.before_1_3():  # its idle loop takes just one item, so that is an abort of no request
+        items.insert(0, type(items[0])(id=0, is_canceled_request=True))
+    with queue.mutex:
+        queue.queue.extend(items)
+        queue.not_empty.notify()
 
 
 def count_of(llm, event):

@@ -8,6 +8,8 @@ from tests.harness import Request, answer_of, models, oracle, sampling_params
 from tests.harness.engines import DEFAULTS
 from tests.harness.processes import run_python
 
+from .engine_state import arriving_together
+
 MODES = {
     "default": {},
     "no_overlap": {"disable_overlap_scheduler": True},
@@ -131,7 +133,7 @@ def record_passes(llm, first, late=()):
         mock.patch.object(executor, "_forward_step", forward_step),
         mock.patch.object(engine, "_prepare_inputs", prepare_inputs),
     ):
-        with executor.control_action():
+        with arriving_together(executor):
             submit(first)
         return [answer_of(future) for future in futures], passes
 

@@ -10,6 +10,8 @@ import torch
 from tests.harness import Request, models, sampling_params
 from tests.harness.requests import answer_of, generate
 
+from .engine_state import arriving_together
+
 
 def plain_batch():
     kinds = [
@@ -30,7 +32,7 @@ def generate_as_one_batch(llm, requests):
     """Sampled tokens depend on the generator's state and on the batch, so this fixes both."""
     executor = llm._executor.engine
     getattr(executor.sampler, "plain", executor.sampler)._generator = None
-    with executor.control_action():
+    with arriving_together(executor):
         futures = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests]
     return [answer_of(future) for future in futures]
 
@@ -105,7 +107,7 @@ def sampler_call(llm, kind):
         calls.append((args, kwargs))
         return real.sampler.plain
 
-    chosen = startup._build_sampler(
+    chosen = startup.build_sampler(
         upstream, None, engine, llm_args, mapping, max_beam_width=8, anything="else"
     )
     untouched = calls == [((engine, llm_args, mapping), {"max_beam_width": 8, "anything": "else"})]

@@ -41,7 +41,7 @@ def test_every_patch_has_a_case():
 def test_the_reference_is_transformers(reference):
     end_id = reference.expected(BEAMS).outputs[0].token_ids[3]
     fields = {"max_tokens": 8, "end_id": end_id, "length_penalty": 0.5}
-    right = oracle.expected("llama", requests.Ask(BEAMS.prompt, 4, **fields))
+    right = oracle.expected("llama", requests.Request(BEAMS.prompt, 4, **fields))
     outputs = [Output(output.token_ids, output.cumulative_logprob) for output in right]
     assert len({len(output.token_ids) for output in outputs}) > 1
     agreement = judge(reference, replace(BEAMS, **fields), Answer(outputs))

@@ -29,7 +29,7 @@ def read_limits(executor: Executor, chunk_unit: int | None) -> None:
         slots=Limit(search.slots, "search state"),
         beams=Limit(search.max_width, "search state"),
         rows=min(
-            Limit(cache.host_kv_cache_block_offsets.shape[1], "table of block offsets"),
+            Limit(shapes.block_table_rows(executor), "table of block offsets"),
             Limit(engine.batch_size, "model engine's batch"),
         ),
         tokens=Limit(len(engine.input_ids_cuda), "buffer of input tokens"),
