@@ -4,7 +4,7 @@ from scripts.upstreaming.edits import Edit, Needs, Statement
 
 SCHEDULE = "_torch.pyexecutor.py_executor:PyExecutor._schedule"
 
-PIN = "e229e79992a5"
+PIN = "83060a1db4a3"
 EDITS = [
     Needs("_torch.pyexecutor.py_executor:BatchState.all_requests"),
     Edit(SCHEDULE, Statement(ast.Return), "self._note_skipped_steps(scheduled_requests)\n..."),

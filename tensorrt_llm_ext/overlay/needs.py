@@ -66,7 +66,8 @@ def needs_of(patch_name: str) -> Needs:
             continue
         if module.startswith("seams.") and module not in (*_PROTOCOLS, _SAMPLER):
             live = vars(importlib.import_module(f"{_ROOT}.{module}"))
-            needs.fixed += live.get("NEEDS", ())
+            for need in live.get("NEEDS", ()):
+                needs.add(need)
             if isinstance(value := live.get(name or ""), (Hook, Shaped)):
                 needs.add(value)
                 continue

@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from .engine import AllReduce, AllReduceParams, AttentionMetadata, Batch, ModelEngine
 
 #: Round the pass, whose resources are prepared. Beams become rows last, so the others see requests.
-FORWARD: Hook[Callable[[ModelEngine, Batch], Scope]] = Hook("pipeline_reuse", "prompt_embeds", "mixed_widths")
+FORWARD: Hook[Callable[[ModelEngine, Batch], Scope]] = Hook(
+    *("pipeline_reuse", "prompt_embeds", "mixed_widths"),
+    needs=(
+        Site(
+            f"{ENGINE}._prepare_tp_inputs",
+            (),
+            ("context_requests", "context_current_position", "context_chunk_size"),
+        ),
+    ),
+)
 #: Round the filling of the pass's input buffers.
 PREPARING_INPUTS: Hook[Callable[[ModelEngine], Scope]] = Hook()
 #: Within that, round the fetching of its block offsets.

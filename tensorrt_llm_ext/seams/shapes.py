@@ -119,7 +119,9 @@ def chunk_unit(config: object) -> int:
     return _untyped(config).chunk_unit_size
 
 
-@chunk_unit.otherwise(Site(f"{PYEXECUTOR}.py_executor_creator:create_py_executor", mentions=("chunk_unit_size",)))
+@chunk_unit.otherwise(
+    Site(f"{PYEXECUTOR}.py_executor_creator:create_py_executor", mentions=("chunk_unit_size",))
+)
 def _of_a_pair(config: object) -> int:
     return _untyped(config)[1]
 

@@ -172,11 +172,8 @@ def known_obstacle(tree: SourceTree) -> str | None:
         f"{ENGINE}._prepare_tp_inputs"
     ):
         return "the 1.4 layout builds model inputs in DecoderInputPreparer, outside the engine"
-    checks_width = tree.has(Site(f"{EXECUTOR}._validate_request", mentions=("max_beam_width",)))
-    if tree.find(EXECUTOR) and not checks_width and not tree.find(f"{SAMPLER}:SamplerEvent"):
-        return (
-            "the layout of 1.1 and early 1.2 checks the width in the request queue, and has an older sampler"
-        )
+    if tree.find(EXECUTOR) and not tree.file("executor.base_worker"):
+        return "this TensorRT-LLM is older than those that the overlay serves, which start at 1.2.0rc1"
     return None
 
 

@@ -24,6 +24,8 @@ _BUILD_SAMPLER = Site(
     f"{PYEXECUTOR}._util:instantiate_sampler", ("engine", "llm_args", "mapping"), ("max_beam_width",)
 )
 
+NEEDS = (shapes.chunk_unit,)
+
 #: The arguments to build the model engine from.
 ENGINE_ARGUMENTS: Hook[Callable[[LlmArgs], LlmArgs]] = Hook()
 #: With the user's own arguments.
@@ -57,7 +59,6 @@ CACHE_WIDTH: Hook[Callable[[EngineState, int], int]] = Hook(
 EXECUTOR_BUILT: Hook[Callable[[Executor, int | None], None]] = Hook(
     *("mixed_widths", "admission", "launch_guards"),
     needs=(
-        shapes.chunk_unit,
         Site(f"{PYEXECUTOR}._util:create_py_executor_instance", mentions=("ctx_chunk_config",)),
         Site(
             f"{PYEXECUTOR}.scheduler:SimpleScheduler.schedule_request",

@@ -15,6 +15,7 @@ from tests.harness.engines import EnginePool
 from . import embedding_prompts
 from .engine_state import assert_idle, assert_served
 from .test_beam_search import logits_along
+from .test_features_off import assert_ours_are_refused
 
 CHUNKED = {"enable_chunked_prefill": True, "max_num_tokens": 64, "cuda_graph_config": {"batch_sizes": [1, 2]}}
 #: Their beams cross a block's edge, and the longer prompts go in chunks.
@@ -82,3 +83,10 @@ def test_on_one_rank(version):
 def test_on_two_ranks(version, layout):
     with pool_on(version) as pool:
         assert_has_every_feature(pool.get("source", **CHUNKED, **RANKS[layout]))
+
+
+def test_on_1_0_the_import_is_harmless_and_says_what_it_serves(capsys):
+    with pool_on("1.0.0") as pool:
+        engine = pool.get("source", max_beam_width=1, cuda_graph_config=None)
+        assert_ours_are_refused(engine, "unsupported")
+    assert "start at 1.2.0rc1" in capsys.readouterr().out

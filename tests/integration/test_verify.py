@@ -41,7 +41,9 @@ def named(cases, outcome):
 def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
     code, report, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--tp", "2", spawns=True)
     assert (code, report["succeeded"]) == (0, True)
-    assert named(cases, "passed") == {patch.name for patch in all_patches()} - named(cases, "skipped")
+    assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - named(
+        cases, "skipped"
+    )
     assert named(cases, "skipped") == {"single_step_greedy", "pipeline_reuse"}
     assert all(agreement["identical"] for case in cases.values() for agreement in case["agreements"])
     assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
@@ -54,7 +56,7 @@ def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
     code, _, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--pp", "2", spawns=True, env=env)
     assert code == 0
     not_run = {"postprocess_workers", "allreduce_guard", "single_step_greedy", "skipped_steps"}
-    assert named(cases, "passed") == {patch.name for patch in all_patches()} - not_run
+    assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - not_run
 
 
 def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path):

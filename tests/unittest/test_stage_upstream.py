@@ -209,7 +209,7 @@ def test_the_august_2026_layout_can_be_staged_with_its_greedy_flag(tmp_path):
     copy.replace(sources.EXECUTOR + "sampler/sampler.py", flag)
     *_, (_, tree) = trees(pulls.Stager(Draft(copy.package)))
     found = Plan(tree, all_patches(), Settings()).status()
-    assert set(found.named(State.ALREADY_UPSTREAM)) == set(PATCHES) - {"worker_startup"}
+    assert set(found.named(State.ALREADY_UPSTREAM)) == set(PATCHES) - {"worker_startup", "features_off"}
     shapes = tree.read(tree.file("decoding.serving.shapes")).decode()
     assert "context_requests_last_chunk" in shapes and "kind(scheduled_requests=" not in shapes
 

@@ -35,7 +35,7 @@ def tolerating(reference, tolerance):
 
 
 def test_every_patch_has_a_case():
-    assert set(cases()) == {patch.name for patch in all_patches()}
+    assert set(cases()) == {patch.name for patch in all_patches()} - {"features_off"}
 
 
 def test_the_reference_is_transformers(reference):

@@ -177,14 +177,9 @@ def test_disabling_a_patch_that_is_not_needed_takes_no_other_with_it(copy):
 
 
 def as_1_1(copy):
-    copy.rename("SamplerEvent", "Event")
     copy.rename("orchestrator_type", "nothing")
-    copy.write("executor/rpc_proxy.py", None)
-    copy.replace(
-        EXECUTOR + "py_executor.py",
-        (r"^        # Validate beam width\n(?:.+\n)*", ""),
-        (r"^    all_requests: .*", ""),
-    )
+    for file in ("rpc_proxy", "base_worker"):
+        copy.write(f"executor/{file}.py", None)
 
 
 def as_1_4(copy):
@@ -193,13 +188,13 @@ def as_1_4(copy):
 
 
 @needs_source
-@pytest.mark.parametrize(("reshape", "reason"), [(as_1_1, "layout of 1.1"), (as_1_4, "1.4 layout")])
+@pytest.mark.parametrize(("reshape", "reason"), [(as_1_1, "start at 1.2.0rc1"), (as_1_4, "1.4 layout")])
 def test_the_oldest_and_newest_layouts_get_the_small_patches_and_a_reason(copy, reshape, reason):
     reshape(copy)
     found = status(copy, untested=True)
     assert {"worker_startup", "allreduce_guard"} <= set(found.named(State.APPLIED))
-    assert {"skipped_steps", "beam_sampler", "mixed_widths"} <= set(found.named(State.UNSUPPORTED))
-    assert reason in found["skipped_steps"].reason
+    assert {"prompt_embeds", "beam_sampler", "mixed_widths"} <= set(found.named(State.UNSUPPORTED))
+    assert reason in found["prompt_embeds"].reason
 
 
 @needs_source
