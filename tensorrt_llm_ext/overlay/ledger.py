@@ -13,6 +13,7 @@ import wrapt
 from ..seams.hooks import Wrapping
 from ..seams.serve import LOADED_ON_DEMAND
 from ..seams.source import UPSTREAM, Site, SourceTree
+from . import resting
 
 #: Given a class or a module, and a list that is emptied to switch the result off.
 Replace = Callable[[object, list[bool]], object]
@@ -25,7 +26,8 @@ class Ledger:
 
     def wrap(self, wrapping: Wrapping, tree: SourceTree) -> None:
         """Does nothing where the function has its wrapper already."""
-        wrap, name = _wrap_plainly if wrapping.plain else _wrap, wrapping.site.path[-1]
+        wrap = _wrap_resting if resting.may_rest(wrapping) else _wrap_plainly if wrapping.plain else _wrap
+        name = wrapping.site.path[-1]
         self._set(
             wrapping.site,
             tree.home(wrapping.site),
@@ -94,5 +96,20 @@ def _wrap_plainly(
         if is_compiling() or not enabled:
             return method(instance, *args, **kwargs)
         return wrapper(functools.partial(method, instance), instance, *args, **kwargs)
+
+    return call
+
+
+def _wrap_resting(
+    wrapper: Callable[..., object], method: Callable[..., object], enabled: list[bool]
+) -> object:
+    """A plain function, which hands a call on in a third of a proxy's time."""
+    awake = resting.awake
+
+    @functools.wraps(method)
+    def call(instance: object, *args: object, **kwargs: object) -> object:
+        if awake and enabled:
+            return wrapper(functools.partial(method, instance), instance, *args, **kwargs)
+        return method(instance, *args, **kwargs)
 
     return call

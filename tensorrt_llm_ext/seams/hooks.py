@@ -25,6 +25,7 @@ class Wrapping:
     wrapper: Callable[..., object]
     #: Whether it must stay a plain method: `torch.compile` and `weakref.WeakMethod` fail on a proxy.
     plain: bool
+    hooks: tuple[Hook[Any], ...] = ()
 
 
 class Hook(Generic[Handler]):
@@ -49,7 +50,7 @@ def wraps(site: Site, *hooks: Hook[Any], plain: bool = False) -> Callable[[Wrapp
 
     def declare(wrapper: Wrapper) -> Wrapper:
         for hook in hooks:
-            hook.wrappings.append(Wrapping(site, wrapper, plain))
+            hook.wrappings.append(Wrapping(site, wrapper, plain, hooks))
         return wrapper
 
     return declare
