@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tensorrt_llm_ext.overlay.needs import needs_of
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
 from tensorrt_llm_ext.overlay.report import Status
 from tensorrt_llm_ext.patches.record import Finding, Patch, State
@@ -51,9 +52,13 @@ class Stager:
         self.found = Status()
         plan = Plan(tree, self.patches, Settings(untested=True))
         for patch in self.patches:
-            self.found[patch.name] = (
-                _NO_USE_IN_A_FORK if patch.overlay_only else plan.assess(patch, self.found)
-            )
+            finding = _NO_USE_IN_A_FORK if patch.overlay_only else plan.assess(patch, self.found)
+            needs = needs_of(patch.name)
+            used = needs.attributes.union(site.target for site in needs.sites(tree))
+            old = [form.stands_for[0] for form in plan.earlier_forms if used.intersection(form.stands_for)]
+            if old and finding.state is State.APPLIED:  # the overlay adapts those by changing classes
+                finding = Finding(State.UNSUPPORTED, f"{old[0]}, in the form that it has from 1.3 on")
+            self.found[patch.name] = finding
         self._package = Package(tree, [*self._as_modules(tree), *self.found.named(State.APPLIED)])
 
     def chosen(self, only: Sequence[str] = ()) -> list[Patch]:

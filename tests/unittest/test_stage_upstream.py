@@ -214,6 +214,14 @@ def test_the_august_2026_layout_can_be_staged_with_its_greedy_flag(tmp_path):
     assert "context_requests_last_chunk" in shapes and "kind(scheduled_requests=" not in shapes
 
 
+def test_a_patch_that_needs_an_earlier_form_is_refused():
+    root = hosts.source_root()
+    if not (package := root.with_name(f"{root.name}-1.2.0rc2") / "tensorrt_llm").is_dir():
+        pytest.skip("needs the source of 1.2.0rc2")
+    with pytest.raises(StagingError, match=r"missing anchor: \S+, in the form that it has from 1\.3 on"):
+        list(trees(pulls.Stager(Draft(package)), "mixed_widths"))
+
+
 def test_mistakes_on_the_command_line(tmp_path):
     assert "no such patch: beams" in stage(tmp_path, "--only", "beams").stderr
     assert "not a checkout of TensorRT-LLM" in stage(tmp_path).stderr
