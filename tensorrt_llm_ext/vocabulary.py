@@ -31,9 +31,6 @@ class Vocabulary:
             )
         return pieces
 
-    def containing(self, text: bytes) -> list[int]:
-        return [token_id for token_id, piece in enumerate(self.pieces) if text in piece]
-
     def starting_with(self, text: bytes) -> list[int]:
         ordered = self._ids_by_piece
         start = bisect.bisect_left(ordered, text, key=self.pieces.__getitem__)

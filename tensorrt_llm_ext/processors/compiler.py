@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from ..telemetry import logger
 from ..vocabulary import Vocabulary
 from . import layouts, schemas
-from .libraries import Lexicon, Library, Matcher, Program, Reach, Source, Syntax
+from .libraries import SCHEMAS, Lexicon, Library, Matcher, Program, Reach, Source, Syntax
 from .masks import Masks
 from .regex_states import RegexStates
 from .trial import Trials
@@ -24,7 +24,6 @@ _KEPT = 64
 _KEPT_LARGE, _LARGE_BYTES = 8, 1 << 20
 #: Clients retry, but a limit on time may have been met only because the machine was busy.
 _REFUSALS_LAST_S = 60
-_MOST_PATHS = 20
 
 
 class Spec(NamedTuple):
@@ -98,24 +97,18 @@ class Compiler:
         return Loaded(start, reach, states, has_layouts)
 
     def _compile(self, spec: Spec) -> Program:
-        is_schema = spec.syntax in ("json", "compact json")
-        is_strict = is_schema and schemas.is_strict(spec.text)
+        is_strict = spec.syntax in SCHEMAS and schemas.is_strict(spec.text)
         # Only llguidance says what it leaves out.
         wanted: tuple[Library, ...] = ("llguidance",) if is_strict else _libraries(spec)
-        sources = [
-            Source(library, spec.syntax, schemas.rewritten(spec.text, library) if is_schema else spec.text)
-            for library in wanted
-            if importlib.util.find_spec(library)
-        ]
+        sources = [Source(name, spec.syntax, spec.text) for name in wanted if importlib.util.find_spec(name)]
         if not sources:
             raise ValueError(f"it needs {wanted[0]}: pip install {wanted[0]}")
         try:
             source, program = self._trials.first_that_compiles(sources)
         except ValueError as error:
             raise ValueError(f"it does not compile: {error}") from None
-        if is_schema and (paths := schemas.unenforced(source.text, source.library, program.warnings)):
-            more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
-            fault = f"{source.library} can't enforce {', '.join(paths[:_MOST_PATHS])}{more}"
+        if program.unenforced:
+            fault = f"{source.library} can't enforce {program.unenforced}"
             if is_strict:
                 raise ValueError(f"{fault}, and the schema is strict")
             logger.warning('In a JSON schema, %s. With "%s": true it is refused.', fault, schemas.STRICT)
@@ -140,7 +133,7 @@ def _libraries(spec: Spec) -> tuple[Library, ...]:
         return ("xgrammar",)
     if spec.syntax == "ebnf" or spec.backend == "xgrammar":
         return "xgrammar", "llguidance"
-    if spec.syntax in ("lark", "regex"):  # xgrammar would skip the look-ahead that llguidance refuses
+    if spec.syntax in ("lark", "regex"):
         return ("llguidance",)
     return "llguidance", "xgrammar"
 

@@ -30,18 +30,21 @@ class Constraint(Recipe):
         self._spec = spec
         self._program: Program | None = None
         self._reach: Reach = reach_of(spec.syntax, False)
+        self._has_last_word = True
 
     def tokenized(self, tokenizer: Any) -> Constraint:
         compiled = copy.copy(self)
         compiled._program = self._compiled(tokenizer)
         return compiled
 
-    def loaded(self, tokenizer: Any, shows_special_tokens: bool) -> Constraint:
+    def loaded(self, tokenizer: Any, shows_special_tokens: bool, has_last_word: bool = True) -> Constraint:
         """Ready in this process, so that an engine's loop here finds nothing left to do.
 
-        A special token is text if the answer shows it. To TensorRT-LLM's xgrammar it always is.
+        A special token is text if the answer shows it. To TensorRT-LLM's xgrammar it always is. Only a
+        constraint that has the last word may keep one white space for all: a later rule could ban that one.
         """
         ready = self.tokenized(tokenizer)
+        ready._has_last_word = has_last_word
         ready._reach = reach_of(self._spec.syntax, shows_special_tokens or self._spec.backend == "xgrammar")
         compiler_for(tokenizer).load(self._spec, ready._compiled(tokenizer), ready._reach)
         return ready
@@ -49,7 +52,9 @@ class Constraint(Recipe):
     def bind(self, context: Context) -> Rule:
         compiler = compiler_for(context.tokenizer)
         grammar = compiler.load(self._spec, self._compiled(context.tokenizer), self._reach)
-        return (MatchingBeams if context.beam_width > 1 else Matching)(grammar, compiler, context)
+        if context.beam_width > 1:
+            return MatchingBeams(grammar, compiler, context, self._has_last_word)
+        return Matching(grammar, compiler, context)
 
     def _compiled(self, tokenizer: Any) -> Program:
         try:

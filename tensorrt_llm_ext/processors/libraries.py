@@ -1,6 +1,6 @@
 """xgrammar and llguidance behind one interface.
 
-The trial process loads this file alone, so it imports neither torch nor the rest of the package.
+The trial process loads only this file and `schemas`, which import neither torch nor the rest of the package.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from . import schemas
+
 if TYPE_CHECKING:
     import llguidance
     import tokenizers
@@ -27,7 +29,9 @@ Syntax = Literal["regex", "json", "compact json", "any json", "ebnf", "lark", "s
 #: Which added tokens count as text. In Lark those in angle brackets don't: it has a syntax to name them.
 Reach = Literal["all", "not special", "lark"]
 
+SCHEMAS = ("json", "compact json")
 _LONGEST_REASON = 1000
+_MOST_PATHS = 20
 _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
 
 
@@ -42,7 +46,8 @@ class Program(NamedTuple):
 
     library: Library
     code: bytes
-    warnings: tuple[str, ...] = ()
+    #: The paths of a schema's keywords that it leaves out.
+    unenforced: str = ""
 
 
 class Mask(NamedTuple):
@@ -86,13 +91,20 @@ class Lexicon:
         self._for_llguidance: dict[Reach, llguidance.LLTokenizer] = {}
 
     def compile(self, source: Source) -> Program:
-        """Native code, which may crash or never return: call it only in the trial process."""
-        if source.library == "xgrammar":
-            return Program("xgrammar", zlib.compress(self._xgrammar_tables(source).encode(), 1))
-        definition = self._llguidance_definition(source)
-        matcher = _Llguidance.start(self.for_llguidance(reach_of(source.syntax, False)), definition)
-        matcher.mask()  # much of the work is put off until here
-        return Program("llguidance", definition.encode(), tuple(matcher.native.get_grammar_warnings()))
+        """It may crash, take all memory or never return: call it only in the trial process."""
+        library, is_schema = source.library, source.syntax in SCHEMAS
+        if is_schema:
+            source = source._replace(text=schemas.rewritten(source.text, library))
+        if library == "xgrammar":
+            code, warnings = zlib.compress(self._xgrammar_tables(source).encode(), 1), []
+        else:
+            definition = self._llguidance_definition(source)
+            matcher = _Llguidance.start(self.for_llguidance(reach_of(source.syntax, False)), definition)
+            matcher.mask()  # much of the work is put off until here
+            code, warnings = definition.encode(), matcher.native.get_grammar_warnings()
+        paths = schemas.unenforced(source.text, library, warnings) if is_schema else []
+        more = f" and {len(paths) - _MOST_PATHS} more" if len(paths) > _MOST_PATHS else ""
+        return Program(library, code, ", ".join(map(brief, paths[:_MOST_PATHS])) + more)
 
     def load(self, program: Program, reach: Reach) -> Matcher:
         """A matcher at the grammar's start."""

@@ -77,8 +77,9 @@ class Matching(Rule):
 
 
 class MatchingBeams(Matching):
-    def __init__(self, grammar: Loaded, compiler: Compiler, context: Context) -> None:
+    def __init__(self, grammar: Loaded, compiler: Compiler, context: Context, pools_layouts: bool) -> None:
         super().__init__(grammar, compiler, context)
+        self._pools_layouts = pools_layouts
         self._layouts = Layouts() if grammar.has_layouts else None
         self._paths: list[Path | None] = [None]
         self._length = 0
@@ -126,7 +127,7 @@ class MatchingBeams(Matching):
             places.append(((rows.start + np.array(ending))[:, None] * size + self._ending_ids).ravel())
             groups.append(np.repeat(-1 - np.array(ending), len(self._ending_ids)))
         by_place: dict[int, list[int]] = {}
-        if self._layouts:
+        if self._layouts and self._pools_layouts:
             for beam in beams:
                 by_place.setdefault(self._layouts.places[beam], []).append(beam)
         for place, some in by_place.items():

@@ -11,7 +11,7 @@ from .automata import StateMachine
 from .callables import UpstreamCallable
 from .choice import Choice
 from .grammars import Constraint, guide
-from .penalties import MinTokens, penalties
+from .penalties import MinTokens, Occurrence, Repetition, penalties
 from .protocol import Processor, UserProcessor
 from .rule import Recipe, Scores
 
@@ -41,9 +41,13 @@ def assemble(
 ) -> Plan | None:
     """Call it off the engine's loop: it loads the constraints."""
     shows_special_tokens = not (params.skip_special_tokens and params.detokenize)
+    ordered, mild = in_order(own, fields, guided), (Repetition, Occurrence, MinTokens)
+    last = max((index for index, recipe in enumerate(ordered) if not isinstance(recipe, mild)), default=0)
     recipes = tuple(
-        recipe.loaded(tokenizer, shows_special_tokens) if isinstance(recipe, Constraint) else recipe
-        for recipe in in_order(own, fields, guided)
+        recipe.loaded(tokenizer, shows_special_tokens, index == last)
+        if isinstance(recipe, Constraint)
+        else recipe
+        for index, recipe in enumerate(ordered)
     )
     return Plan(recipes, *endings(params)) if recipes else None
 

@@ -6,9 +6,10 @@ import json
 import re
 import urllib.parse
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .libraries import Library
+if TYPE_CHECKING:
+    from .libraries import Library
 
 Node = dict[str, Any]
 
@@ -89,7 +90,9 @@ def unenforced(text: str, library: Library, warnings: Sequence[str]) -> list[str
             for word in node
             if word in found and (word, node[word]) != ("uniqueItems", False)
         ]
-    return paths or [warning for warning in warnings if "uniqueItems" not in warning]
+    # A keyword behind a reference that `_walk` can't follow has no path.
+    is_unique = re.search(r'"uniqueItems"\s*:\s*true', text)
+    return paths or [w for w in warnings if is_unique or not re.search(r'\["uniqueItems"\]', w)]
 
 
 def _ignored_by_xgrammar(node: Node) -> set[str]:

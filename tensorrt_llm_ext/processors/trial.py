@@ -12,14 +12,12 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
-from pathlib import Path
 
+from .. import settings
 from . import trial_process
 from .libraries import Lexicon, Program, Source
 from .unused import torch, transformers
 
-SECONDS_VARIABLE = "TLLM_EXT_COMPILE_SECONDS"
-DEFAULT_SECONDS = 3.0
 #: What a second library gets when the first has used the time up.
 _LAST_CHANCE_S = 0.5
 MAX_MEMORY = 2 << 30
@@ -40,7 +38,7 @@ class Trials:
 
     def first_that_compiles(self, sources: Sequence[Source]) -> tuple[Source, Program]:
         """They share one limit on time. Raises `ValueError` with the first one's reason if none does."""
-        seconds, reasons = float(os.environ.get(SECONDS_VARIABLE, DEFAULT_SECONDS)), []
+        seconds, reasons = settings.read().compile_seconds, []
         with self._turns:
             deadline = time.monotonic() + seconds
             for index, source in enumerate(sources):
@@ -66,7 +64,7 @@ class Trials:
         except (EOFError, ConnectionError):
             status = process.popen.wait()
             causes: dict[int, str] = {
-                signal.SIGALRM: f"takes over {seconds:g} s, the limit ({SECONDS_VARIABLE})",
+                signal.SIGALRM: f"takes over {seconds:g} s, the limit ({settings.COMPILE_SECONDS})",
                 signal.SIGABRT: f"needs over {MAX_MEMORY / 2**30:g} GiB of memory, the limit",
                 signal.SIGSEGV: "crashes, most likely at the limit of its stack: it is too large or too deep",
             }
@@ -82,10 +80,9 @@ class Trials:
 class _Process:
     def __init__(self, lexicon: Lexicon) -> None:
         self.connection, theirs = multiprocessing.Pipe()
-        script = Path(trial_process.__file__)
         with theirs:
             self.popen = subprocess.Popen(
-                [sys.executable, "-I", script, str(theirs.fileno())],
+                [sys.executable, "-I", trial_process.__file__, str(theirs.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -96,7 +93,7 @@ class _Process:
         weakref.finalize(self, _end, self.popen)
         fields = [getattr(lexicon, field.name) for field in dataclasses.fields(lexicon)]
         unused = {os.path.dirname(str(module.__file__)) for module in (torch, transformers)}
-        self.connection.send(([*unused, *sys.path, str(script.parent)], MAX_MEMORY, fields))
+        self.connection.send(([*unused, *sys.path], MAX_MEMORY, fields))
 
 
 def _end(popen: subprocess.Popen[bytes]) -> None:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 import signal
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
@@ -16,7 +18,13 @@ def serve(connection: Connection) -> None:
     import resource
 
     sys.path[:], memory, fields = connection.recv()
-    libraries = importlib.import_module("libraries")
+    # This folder as a package, without the `__init__` that imports torch.
+    sys.modules["_processors"] = package = types.ModuleType("_processors")
+    package.__path__ = [os.path.dirname(__file__)]
+    libraries = importlib.import_module("_processors.libraries")
+    # A process inherits which signals are ignored or blocked.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     if sys.platform == "linux":
         resource.setrlimit(resource.RLIMIT_AS, (memory, memory))

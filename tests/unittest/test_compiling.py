@@ -2,12 +2,14 @@
 
 import importlib.util
 import json
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tensorrt_llm_ext import processors as p
+from tensorrt_llm_ext import settings
 from tensorrt_llm_ext.processors import compiler, trial
 from tensorrt_llm_ext.processors.compiler import Spec
 
@@ -32,15 +34,34 @@ def fresh(vocabulary):
 )
 def test_a_limit_is_named_and_the_next_constraint_compiles(fresh, monkeypatch, spec, seconds, cause):
     monkeypatch.setattr(trial, "MAX_MEMORY", 512 << 20)
-    monkeypatch.setenv(trial.SECONDS_VARIABLE, str(seconds))
+    monkeypatch.setenv(settings.COMPILE_SECONDS, str(seconds))
     with pytest.raises(ValueError, match=cause):
         fresh.program(spec)
-    monkeypatch.delenv(trial.SECONDS_VARIABLE)
+    monkeypatch.delenv(settings.COMPILE_SECONDS)
     assert fresh.program(Spec("regex", "a")).library == "llguidance"
 
 
+def test_rewriting_a_schema_is_under_the_limits_too(fresh, monkeypatch):
+    schema = {"type": "null"}
+    for _ in range(40):  # each level doubles it
+        schema = {"required": ["a", "b"], "patternProperties": {"^(a|b)$": schema}}
+    monkeypatch.setenv(settings.COMPILE_SECONDS, "0.05")
+    with pytest.raises(ValueError, match="the limit"):
+        fresh.program(Spec("json", json.dumps(schema)))
+
+
+def test_the_trial_is_not_misled_by_the_callers_modules_or_signals(fresh, monkeypatch, tmp_path, request):
+    (tmp_path / "libraries.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    before = signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    request.addfinalizer(lambda: signal.signal(signal.SIGALRM, before))
+    monkeypatch.setenv(settings.COMPILE_SECONDS, "0.001")
+    with pytest.raises(ValueError, match="takes over"):
+        fresh.program(Spec("regex", "a?" * 5000))
+
+
 def test_a_panic_is_reported_without_its_backtrace(vocabulary, monkeypatch):
-    monkeypatch.setenv(trial.SECONDS_VARIABLE, "60")
+    monkeypatch.setenv(settings.COMPILE_SECONDS, "60")
     grammar = "start: " + " | ".join(f'"{i}" "x{i}" "y{i}"' for i in range(22_000))
     with pytest.raises(ValueError, match=r"does not compile: panic: [^\n]*$"):
         p.Grammar(grammar).tokenized(vocabulary.tokenizer)
@@ -79,7 +100,7 @@ def test_a_loaded_constraint_leaves_the_loop_nothing_to_compile(vocabulary):
 
 
 def test_a_schema_that_is_too_slow_for_the_backend_goes_to_the_other_library(fresh, monkeypatch, caplog):
-    monkeypatch.setenv(trial.SECONDS_VARIABLE, "1e-5")
+    monkeypatch.setenv(settings.COMPILE_SECONDS, "1e-5")
     monkeypatch.setattr(trial, "_LAST_CHANCE_S", 60)
     assert fresh.program(Spec("json", '{"type": "string"}', "xgrammar")).library == "llguidance"
     assert "runs on llguidance instead" in caplog.text
@@ -112,6 +133,12 @@ def test_what_is_not_enforced_is_said_once_or_refused(vocabulary, backend, caplo
     assert [f"can't enforce {PATHS}. " in message for message in caplog.messages] == [True]
     with pytest.raises(ValueError, match=f"can't enforce {PATHS}, and the schema is strict"):
         shared.program(Spec("json", json.dumps(GAPS | {"x-strict": True}), backend))
+
+
+def test_strict_refuses_a_keyword_behind_any_reference(vocabulary):
+    schema = {"$ref": "#tags", "$defs": {"tags": {"$anchor": "tags", "type": "array", "uniqueItems": True}}}
+    with pytest.raises(ValueError, match=r"can't enforce .*uniqueItems"):
+        p.JsonSchema(schema, strict=True).tokenized(vocabulary.tokenizer)
 
 
 def test_strict_takes_what_is_enforced_in_full(vocabulary):

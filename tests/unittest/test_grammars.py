@@ -9,7 +9,8 @@ import torch
 import xgrammar
 
 from tensorrt_llm_ext import processors as p
-from tensorrt_llm_ext.processors import compiler, forking, libraries, masks, step
+from tensorrt_llm_ext.embedded import SamplingParams
+from tensorrt_llm_ext.processors import compiler, forking, libraries, masks, plan, step
 
 from .moving_beams import END, SIZE, Beams, walk
 
@@ -146,6 +147,19 @@ def test_tokens_that_differ_in_white_space_pool_their_probability(vocabulary, pl
     assert logits[0, spaces[1]].item() == pytest.approx(math.log(2 * math.e + len(spaces) - 2))
     beams.move([(0, vocabulary.pieces.index(b'"'))])
     assert beams.edited()[0, vocabulary.pieces.index(b" ")] == 0  # in a string it is content
+
+
+@pytest.mark.parametrize("as_field", [False, True])
+def test_a_ban_after_a_schema_leaves_the_other_white_space(vocabulary, as_field):
+    space, line = map(vocabulary.pieces.index, (b" ", b"\n"))
+    own = [p.JsonSchema({"type": "array"}), *([] if as_field else [p.Ban([line])])]
+    params = SamplingParams(logits_processor=own, bad_token_ids=[line] if as_field else None)
+    beams = Beams(plan.make_plan(params, vocabulary.tokenizer).recipes, 2, vocabulary)
+    beams.move([(0, vocabulary.pieces.index(b"["))])
+    logits = torch.zeros(2, SIZE)
+    logits[0, line] = 1
+    assert step.run(logits, [(beams.chain, 0)]) == {}
+    assert logits[0, [space, line]].isfinite().tolist() == [True, False]
 
 
 # The same language as xgrammar's, on texts inside it and outside.
