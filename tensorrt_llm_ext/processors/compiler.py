@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import functools
 import importlib.util
+import re
 import threading
 import time
 import weakref
@@ -24,6 +25,9 @@ _KEPT = 64
 _KEPT_LARGE, _LARGE_BYTES = 8, 1 << 20
 #: Clients retry, but a limit on time may have been met only because the machine was busy.
 _REFUSALS_LAST_S = 60
+#: Each takes all that it starts on, closed or not, so that a search is linear.
+_STRING, _CLASS = r'"((?:[^"\\]|\\.)*)', r"\[((?:[^]\\]|\\.)*)"
+_BEYOND_ASCII = re.compile(r"[^\0-\x7f]|\\(x[89a-fA-F]|u(?!00[0-7])|U(?!000000[0-7]))")
 
 
 class Spec(NamedTuple):
@@ -112,11 +116,12 @@ class Compiler:
             if is_strict:
                 raise ValueError(f"{fault}, and the schema is strict")
             logger.warning('In a JSON schema, %s. With "%s": true it is refused.', fault, schemas.STRICT)
-        if source.library != wanted[0]:
+        is_converted = (spec.syntax, source.library) == ("ebnf", "llguidance")
+        if source.library != wanted[0] or is_converted:
             greedy = " There a rule without recursion is greedy, so some texts may be out of reach."
             logger.warning(
-                "%s is missing or can't compile a constraint, which runs on %s instead.%s",
-                *(wanted[0], source.library, greedy if spec.syntax == "ebnf" else ""),
+                "%s is missing or can't serve a constraint, which runs on %s instead.%s",
+                *("xgrammar" if is_converted else wanted[0], source.library, greedy if is_converted else ""),
             )
         return program
 
@@ -132,10 +137,22 @@ def _libraries(spec: Spec) -> tuple[Library, ...]:
     if spec.syntax == "structural tag":
         return ("xgrammar",)
     if spec.syntax == "ebnf" or spec.backend == "xgrammar":
-        return "xgrammar", "llguidance"
+        return ("llguidance", "xgrammar") if _has_class_beyond_ascii(spec) else ("xgrammar", "llguidance")
     if spec.syntax in ("lark", "regex"):
         return ("llguidance",)
     return "llguidance", "xgrammar"
+
+
+def _has_class_beyond_ascii(spec: Spec) -> bool:
+    """xgrammar overlooks such characters: to it `[éè]` matches nothing, and `[^éè]` everything."""
+    if spec.syntax == "ebnf":
+        classes = [found for _, found in re.findall(rf'{_STRING}"?|#.*|{_CLASS}', spec.text)]
+    else:
+        patterns = (
+            re.findall(rf'"pattern"\s*:\s*{_STRING}', spec.text) if spec.syntax in SCHEMAS else [spec.text]
+        )
+        classes = [found for pattern in patterns for found in re.findall(rf"\\.|{_CLASS}", pattern)]
+    return any(map(_BEYOND_ASCII.search, classes))
 
 
 _compilers: weakref.WeakKeyDictionary[Any, Compiler] = weakref.WeakKeyDictionary()

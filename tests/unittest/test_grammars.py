@@ -9,8 +9,8 @@ import torch
 import xgrammar
 
 from tensorrt_llm_ext import processors as p
-from tensorrt_llm_ext.embedded import SamplingParams
-from tensorrt_llm_ext.processors import compiler, forking, libraries, masks, plan, step
+from tensorrt_llm_ext.embedded import GuidedDecodingParams, SamplingParams
+from tensorrt_llm_ext.processors import compiler, forking, grammars, libraries, masks, plan, step
 
 from .moving_beams import END, SIZE, Beams, walk
 
@@ -238,3 +238,19 @@ def test_every_width_has_xgrammars_language(vocabulary, kind):
                 text,
             )
     assert 0.15 < sum(verdicts) / len(verdicts) < 0.85
+
+
+@pytest.mark.parametrize(
+    ("guided", "inside", "outside"),
+    [
+        ({"grammar": "root ::= [à-ü]+"}, "éü", "e"),
+        ({"grammar": r"root ::= [\u4e00-\u9fa5]"}, "日", "é"),
+        ({"grammar": 'root ::= [^é]+ "é"'}, "aé", "aéé"),
+        ({"grammar": 'root ::= "[é" word "s]" # [é]\nword ::= [a-z]+'}, "[écats]", "[écat]"),
+        ({"regex": "[a-zé]+"}, "café", "cafè"),
+        ({"json": {"type": "string", "pattern": "^[à-ü]$"}}, '"é"', '"e"'),
+    ],
+)
+def test_a_class_holds_characters_beyond_ascii(vocabulary, guided, inside, outside):
+    constraint = grammars.guide(GuidedDecodingParams(**guided), "xgrammar")
+    assert [is_reached(constraint, text, 2, vocabulary) for text in (inside, outside)] == [True, False]
