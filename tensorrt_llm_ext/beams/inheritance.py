@@ -81,7 +81,8 @@ class Inheritance:
 
             own = offsets[:, row : row + width].cpu().numpy().copy()  # [pools, width, 2, columns]
             for pool, blocks in zip(self.pools, own[..., column], strict=True):
-                _copy(pool, blocks[sources[beams]], blocks[targets[beams]], tokens)
+                if pool.numel():
+                    _copy(pool, blocks[sources[beams]], blocks[targets[beams]], tokens)
             columns = np.arange(column + 1)
             ends = np.minimum(columns * size + size - 1, position)
             holders = np.where(ends < prompt_len, 0, lanes[columns, table[:, ends]])  # [width, columns]

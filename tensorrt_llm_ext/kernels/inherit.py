@@ -185,7 +185,8 @@ class TritonInheritance:
         for index, pool in enumerate(inheritance.pools):
             _, layers, _, heads, _, words = pool.shape
             grid = (len(beams), 2 * layers, 1)
-            self._copy.launch(grid, stream, beams, own, index * rows, offset_columns, pool, heads, words)
+            if pool.numel():
+                self._copy.launch(grid, stream, beams, own, index * rows, offset_columns, pool, heads, words)
 
 
 def _layout(places: tuple[Place, ...], device: torch.device) -> tuple[torch.Tensor, torch.Tensor, int]:

@@ -49,6 +49,8 @@ def what_bars_beams(engine: ModelEngine, cache: Cache) -> str | None:
         return "multi-head latent attention (MLA)"
     if cache.kv_cache_pool_pointers.ndim > 2:  # its scales lie in pools that Python can't reach
         return "an FP4 KV cache"
+    if engine.llm_args.kv_connector_config is not None:  # it is given one list of blocks for each request
+        return "a KV cache connector"
     return None
 
 

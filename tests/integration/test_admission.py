@@ -236,6 +236,7 @@ def generate_as_if(llm, feature, requests):
     with {
         "latent attention": mock.patch.multiple(config, create=True, kv_lora_rank=8, qk_rope_head_dim=8),
         "FP4 KV cache": mock.patch.object(cache, "kv_cache_pool_pointers", with_scales),
+        "connector": mock.patch.object(executor.model_engine.llm_args, "kv_connector_config", object()),
     }[feature]:
         bar = what_bars_beams(executor.model_engine, cache)
     with mock.patch.object(
@@ -244,7 +245,7 @@ def generate_as_if(llm, feature, requests):
         return generate(llm, requests)
 
 
-@pytest.mark.parametrize("feature", ["latent attention", "FP4 KV cache"])
+@pytest.mark.parametrize("feature", ["latent attention", "FP4 KV cache", "connector"])
 def test_beams_are_refused_where_they_could_not_inherit(trtllm_host, engines, feature):
     refused, served = engines.get(trtllm_host).call(generate_as_if, feature, [BEAMS, PLAIN])
     assert feature in refused.error

@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from hypothesis import strategies as st
 from tensorrt_llm_ext.beams.inheritance import Inheritance, Place
 from tensorrt_llm_ext.beams.options import SearchOptions
 from tensorrt_llm_ext.beams.state import BeamState
+from tensorrt_llm_ext.patches.mixed_widths.start import _pools
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 #: Layers and heads of each pool.
@@ -133,6 +135,19 @@ def test_each_beam_reads_its_own_history(case):
     engine = Engine(case, torch.device("cpu"))
     for _ in range(case.steps):
         engine.step(Inheritance.in_torch)
+
+
+def test_a_pool_of_layers_without_attention_keeps_its_place():
+    stored = torch.arange(2 * 2 * 8.0).view(2, 2, 8)
+    cache = SimpleNamespace(num_pools=2, tokens_per_block=4, head_dim=2, num_kv_heads_per_layer=[0, 1])
+    cache.kv_cache_pool_mapping = torch.tensor([[0, 0], [1, 0]])
+    cache.impl = SimpleNamespace(get_primary_pool_data=[torch.empty(2, 2, 0), stored].__getitem__)
+    state = BeamState(1, 2, 4, torch.device("cpu"))
+    state.reset([(0, SearchOptions(2, 2), 3, 1)])
+    state.advance_table(torch.tensor([0]), torch.tensor([[0, 0]]), 0)
+    offsets = torch.tensor([[99] * 4, range(4)], dtype=torch.int32).view(2, 2, 2, 1)
+    Inheritance(state, _pools(cache))(offsets, (Place(0, 0, 2),))
+    assert stored[1, 0].tolist() == [0, 1, 2, 3, 4, 5, 22, 23]
 
 
 def test_only_what_differs_is_copied():

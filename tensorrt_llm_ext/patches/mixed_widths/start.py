@@ -78,8 +78,11 @@ def _pools(cache: Cache) -> list[torch.Tensor]:
     pools = []
     for pool in range(cache.num_pools):
         layer = pool_of_layer.index(pool)
-        first = cache.impl.get_primary_pool_data(layer)  # [blocks, key or value, values]
         shape = (2, cache.num_kv_heads_per_layer[layer], cache.tokens_per_block, cache.head_dim)
+        if 0 in shape:  # of layers without attention; its place in the list is still its index
+            pools.append(torch.empty(0, 0, *shape, dtype=torch.int64))
+            continue
+        first = cache.impl.get_primary_pool_data(layer)  # [blocks, key or value, values]
         whole = first.as_strided((len(first), first.stride(0)), (first.stride(0), 1))
         pools.append(whole.view(len(first), pool_of_layer.count(pool), *shape))
     return pools
