@@ -125,7 +125,7 @@ def _open_seams(patch: Patch, tree: SourceTree, forms: list[Earlier]) -> None:
         function.pick(tree)
     for owner, make in state.MAKERS.items():
         (attribute := functools.cached_property(make)).__set_name__(object, "ext")
-        _ledger.add(Site(f"{owner.target}.ext"), attribute, tree)
+        _ledger.add(owner.member("ext"), attribute, tree)
     replaced = {target: wrapping for form in forms for target, wrapping in form.wrappings.items()}
     for hook, _ in patch.handlers:
         for wrapping in hook.wrappings:

@@ -70,6 +70,9 @@ class Site:
     def path(self) -> list[str]:
         return self.target.partition(":")[2].split(".")
 
+    def member(self, name: str) -> Site:
+        return Site(f"{self.target}.{name}")
+
 
 class SourceTree:
     def __init__(self, package: Path) -> None:

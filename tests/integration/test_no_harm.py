@@ -243,14 +243,13 @@ def replaced_attributes(llm):
     import tensorrt_llm_ext
     from tensorrt_llm_ext.overlay import installer
     from tensorrt_llm_ext.overlay.needs import modules_of
-    from tensorrt_llm_ext.seams.source import Site
     from tensorrt_llm_ext.seams.state import MAKERS
 
     for module in (module for patch in installer.all_patches() for module in modules_of(patch.name)):
         importlib.import_module(f"tensorrt_llm_ext.{module}")
     hooks = [hook for patch in installer.all_patches() for hook, _ in patch.handlers]
     sites = [wrapping.site for hook in hooks for wrapping in hook.wrappings]
-    sites += [Site(f"{owner.target}.ext") for owner in MAKERS]
+    sites += [owner.member("ext") for owner in MAKERS]
 
     def snapshot():
         found = {}
