@@ -98,6 +98,9 @@ class Trial(Protocol):
     def complete(self, bodies: list[dict[str, object]]) -> list[tuple[int, str]]:
         """The status and body that the OpenAI server gives each completion request."""
 
+    def get(self, path: str) -> tuple[int, str]:
+        """The same for one of its pages."""
+
     def all_reduce(self, shapes: list[tuple[int, ...]]) -> list[list[bool]]:
         """For each tensor-parallel rank and shape, whether the sum is right under the custom kernel."""
 

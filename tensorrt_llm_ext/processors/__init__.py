@@ -10,7 +10,9 @@ from .callables import FromTransformers
 from .choice import Choice
 from .grammars import Grammar, JsonSchema, Regex
 from .protocol import Processor
+from .registry import register
 from .rule import Context
+from .sharing import Shared
 from .tokens import Allow, Ban, Bias, Prefix
 
 __all__ = [
@@ -26,5 +28,7 @@ __all__ = [
     "Prefix",
     "Processor",
     "Regex",
+    "Shared",
     "StateMachine",
+    "register",
 ]

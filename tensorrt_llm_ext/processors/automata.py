@@ -15,7 +15,11 @@ from numpy.typing import ArrayLike
 
 from .edits import Edits
 from .rule import Context, Move, Recipe, Rule, RuleError
+from .sharing import Reference, publish
 from .token_ids import as_ids, as_list, check_in_vocabulary, end_id
+
+#: A smaller automaton, of about 100 KB at most, is quicker to send than to map.
+_EDGES_TO_SHARE = 8192
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,6 +60,12 @@ class Automaton:
             array.data for array in (self.offsets, self.tokens, self.counts, self.ends, self.targets)
         )
 
+    def reference(self) -> Reference[Automaton] | None:
+        """None where it should travel whole. Kept once it is made."""
+        if len(self.tokens) >= _EDGES_TO_SHARE and not vars(self).get("_reference"):
+            vars(self)["_reference"] = publish(self)
+        return vars(self).get("_reference")
+
     def edges(self, state: int) -> slice:
         offsets = self.views[0]
         return slice(offsets[state], offsets[state + 1])
@@ -71,7 +81,7 @@ _received: weakref.WeakValueDictionary[bytes, Automaton] = weakref.WeakValueDict
 
 
 def _shared_automaton(digest: bytes, *arrays: np.ndarray) -> Automaton:
-    """Every request brings its own copy of a catalogue to a worker, which keeps one."""
+    """A worker keeps one copy, however many requests bring theirs."""
     return _received.setdefault(digest, Automaton(digest, *arrays))
 
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .automata import Automaton, follow, may_end
+from .sharing import Reference
 
 #: A layer is merged into the one before it unless that is this many times as large.
 _GROWTH = 8
@@ -65,8 +67,34 @@ class Catalogue:
             merged = trie(_entries(merged))  # without the paths of the entries that cancelled out
         return (*self.layers[:first], merged)
 
-    def __reduce__(self) -> tuple[type[Catalogue], tuple[tuple[Automaton, ...], int]]:
+    def highest_id(self) -> int:
+        """Of its entries. -1 if it has none."""
+        uses = Counter[int]()
+        for layer in self.layers:
+            uses.update(dict(zip(layer.alphabet.tolist(), layer.uses.tolist(), strict=True)))
+        return max(+uses, default=-1)
+
+    def by_reference(self) -> Catalogue:
+        """The same, but its large layers stay out of its pickle. For the ranks of this machine."""
+        return _Referring(tuple(layer.reference() or layer for layer in self.layers), self.size)
+
+    def __reduce__(self) -> tuple[type[Catalogue], tuple[object, int]]:
         return Catalogue, (self.layers, self.size)
+
+
+class _Referring(Catalogue):
+    def __init__(self, parts: tuple[Automaton | Reference[Automaton], ...], size: int) -> None:
+        self._parts, self.size = parts, size
+
+    @functools.cached_property
+    def layers(self) -> tuple[Automaton, ...]:  # type: ignore[override]
+        return tuple(part.value if isinstance(part, Reference) else part for part in self._parts)
+
+    def by_reference(self) -> Catalogue:
+        return self
+
+    def __reduce__(self) -> tuple[type[Catalogue], tuple[object, int]]:
+        return _Referring, (self._parts, self.size)
 
 
 def trie(entries: Entries) -> Automaton:

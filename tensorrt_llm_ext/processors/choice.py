@@ -86,6 +86,12 @@ class Choice(Recipe):
             choice._last_tokenized, choice._parent = (tokenizer, done), None
         return done
 
+    def by_reference(self) -> Choice:
+        """Of one that is tokenized. See `Catalogue.by_reference`."""
+        twin = copy.copy(self)
+        twin.catalogue = self.catalogue.by_reference()
+        return twin
+
     def __copy__(self) -> Choice:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), _parent=None, _last_tokenized=None)

@@ -172,6 +172,8 @@ class Output(Protocol):
     cumulative_logprob: float | None
     finish_reason: str | None
     stop_reason: int | str | None
+    #: On a request's first output: what a postprocess worker has made of them all.
+    _postprocess_result: object
 
 
 class Result(Protocol):
@@ -211,4 +213,5 @@ class Server(Protocol):
     app: FastAPI
     llm: Llm
     use_harmony: bool
+    model_config: object
     create_error_response: Callable[..., HttpResponse]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from . import names
 from .hooks import Hook, tell, wraps
 from .scopes import Swapped
 from .source import Site
@@ -17,7 +19,7 @@ if TYPE_CHECKING:
 STARTING: Hook[Callable[[LlmArgs | None], None]] = Hook("worker_startup", "beam_sampler")
 #: Before the ranks are given their main task.
 RANKS_READY: Hook[Callable[[Session], None]] = Hook(
-    needs=(Site("llmapi.mpi_session:MpiSession.submit_sync", ("task",)),)
+    "worker_startup", needs=(Site("llmapi.mpi_session:MpiSession.submit_sync", ("task",)),)
 )
 #: In a worker: its part of `counts_of`.
 ASKED: Hook[Callable[[Worker], Counter[str]]] = Hook(
@@ -41,6 +43,21 @@ def counts_of(llm: Any, seconds: float) -> list[Counter[str]]:
     if ASKED.handlers and (client := getattr(proxy, "rpc_client", None)) is not None:
         return own + getattr(client, _RPC_NAME)().remote(timeout=seconds)
     return own + (_answers(proxy) if hasattr(proxy, "engine") else [])  # a worker in this process
+
+
+def session_of(llm: Any) -> Session | None:
+    """None for a worker in this process."""
+    return getattr(llm._executor, "mpi_session", None)
+
+
+def holds_on_every_rank(session: Session, test: Callable[..., bool], *args: object) -> bool:
+    found = session.submit_sync(functools.partial(_test_here, test, *args))
+    return isinstance(found, list) and all(answer is True for answer in found)
+
+
+def _test_here(test: Callable[..., bool], *args: object) -> bool:
+    names.mpi_barrier()  # or a quick rank would take a slow one's copy of this task too
+    return test(*args)
 
 
 def _answers(worker: Any) -> list[Counter[str]]:

@@ -70,9 +70,13 @@ def complete(bodies: list[dict[str, object]], llm: Llm | None = None) -> list[tu
     server = names.OpenAIServer(llm or _engines[0], "model", None, None, None)
 
     async def in_turn() -> list[tuple[int, str]]:
-        return [await _post(server.app, "/v1/completions", {"model": "model", **body}) for body in bodies]
+        return [await _ask(server.app, "/v1/completions", {"model": "model", **body}) for body in bodies]
 
     return asyncio.run(in_turn())
+
+
+def get(path: str, llm: Llm | None = None) -> tuple[int, str]:
+    return asyncio.run(_ask(names.OpenAIServer(llm or _engines[0], "model", None, None, None).app, path))
 
 
 def all_reduce(ranks: int, shapes: list[tuple[int, ...]]) -> list[list[bool]]:
@@ -126,7 +130,7 @@ def _wait_for(result: Result) -> Answer:
     return Answer([Output(list(o.token_ids), o.cumulative_logprob, o.text, o.finish_reason) for o in outputs])
 
 
-async def _post(app: FastAPI, path: str, body: dict[str, object]) -> tuple[int, str]:
+async def _ask(app: FastAPI, path: str, body: dict[str, object] | None = None) -> tuple[int, str]:
     incoming: asyncio.Queue[Message] = asyncio.Queue()
     incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
     sent: list[Message] = []
@@ -135,6 +139,7 @@ async def _post(app: FastAPI, path: str, body: dict[str, object]) -> tuple[int, 
         sent.append(message)
 
     headers = [(b"content-type", b"application/json")]
-    scope = {"type": "http", "method": "POST", "path": path, "headers": headers, "query_string": b""}
+    method = "GET" if body is None else "POST"
+    scope = {"type": "http", "method": method, "path": path, "headers": headers, "query_string": b""}
     await app(scope, incoming.get, send)
     return sent[0]["status"], b"".join(message.get("body", b"") for message in sent[1:]).decode()

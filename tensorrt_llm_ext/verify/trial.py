@@ -32,6 +32,9 @@ class LiveTrial:
     def complete(self, bodies: list[dict[str, object]]) -> list[tuple[int, str]]:
         return self._call(in_engine.complete, bodies)
 
+    def get(self, path: str) -> tuple[int, str]:
+        return self._call(in_engine.get, path)
+
     def all_reduce(self, shapes: list[tuple[int, ...]]) -> list[list[bool]]:
         self._seconds_left += self._setup.start_deadline  # it starts ranks of its own
         return self._call(in_engine.all_reduce, self._setup.tp, shapes)

@@ -45,6 +45,8 @@ BAD = {
 }
 #: Far more steps than pass while the server notices that a client has gone.
 HOG_TOKENS = 1900
+#: The request that pads graphs keeps its block in an idle engine.
+IDLE_BLOCKS = 1
 WAYS = [(api, stream) for api in ("completions", "chat") for stream in (False, True)]
 
 
@@ -98,7 +100,7 @@ async def drop(client, url, stream):
     while True:
         last = (await latest_steps(client, url))[-1]
         steps, blocks = last["iter"] - start, last["kvCacheStats"]["usedNumBlocks"]
-        if not blocks or steps >= HOG_TOKENS:
+        if blocks <= IDLE_BLOCKS or steps >= HOG_TOKENS:
             return {"steps": steps, "blocks": blocks}
 
 
@@ -113,6 +115,12 @@ async def visit(url):
     notes = dict(zip(asks, await asyncio.gather(*asks.values()), strict=True))
     for stream in (False, True):
         notes[key("dropped", stream)] = await drop(client, url, stream)
+    named = {"max_tokens": 3, "logits_processors": [{"name": "always", "args": {"token": 5}}]}
+    notes["named"] = await ask(client, "completions", False, named)
+    shop = {"catalogue": {"name": "shop", "exclude": ["red hat"]}}
+    notes["catalogue"] = await ask(client, "chat", False, GOOD["beams"] | {"n": 2} | shop)
+    notes["prometheus"] = [fetch(f"{url}/prometheus/metrics").decode() for _ in range(2)]
+    notes["status"] = json.loads(fetch(f"{url}/ext/status"))
     return notes
 
 

@@ -23,6 +23,7 @@ SERVER_DEFAULTS = {"length_penalty": 1.0, "early_stopping": 0}
 CONFIG = {
     "kv_cache_config": {"max_tokens": 6144},
     "enable_iter_perf_stats": True,
+    "return_perf_metrics": True,
     "cuda_graph_config": {"batch_sizes": [1, 2, 4]},
 }
 LIMITS = ["--max_beam_width", "4", "--max_batch_size", "8", "--max_seq_len", "2048", "--max_num_tokens", "64"]
@@ -32,7 +33,9 @@ _visits = {}
 
 def visit(host, folder, *arguments):
     (config := folder / "config.yml").write_text(json.dumps(CONFIG))
-    arguments = [models.path("llama"), *LIMITS, "--config", str(config), *arguments]
+    (items := folder / "items.csv").write_text("id,title\n1,red hat\n2,blue hat\n3,the fox\n")
+    ours = ["--processors", "tests.integration.named_processors", "--catalogue", f"shop={items}:title"]
+    arguments = [*ours, models.path("llama"), *LIMITS, "--config", str(config), *arguments]
     code, log = run_python(
         host, ["-m", serve_client.__name__, str(folder / "notes"), *arguments], spawns=True
     )
@@ -107,13 +110,29 @@ def test_so_does_a_stream_of_several_prompts(notes):
 def test_a_dropped_connection_frees_its_request(notes, stream):
     dropped = notes[key("dropped", stream)]
     assert dropped["steps"] < serve_client.HOG_TOKENS
-    assert dropped["blocks"] == 0
+    assert dropped["blocks"] == serve_client.IDLE_BLOCKS
 
 
 def test_the_server_announces_the_patches_and_stops_when_told(notes):
     assert "applied: worker_startup" in notes["log"]
     assert notes["exit status"] in (0, 1)  # click's for an interrupt
     assert "Application shutdown complete" in notes["log"]
+
+
+def test_the_operators_processors_and_catalogues_are_served(notes):
+    assert notes["named"] == [[models.tokenizer("llama").decode([5] * 3), "length"]]
+    assert sorted(notes["catalogue"]) == [["blue hat", "stop"], ["the fox", "stop"]]
+    assert notes["status"]["catalogues"]["shop"] == {"items": 3, "changeable": False}
+
+
+def test_the_counters_are_on_the_prometheus_page(notes):
+    from prometheus_client.parser import text_string_to_metric_families as families
+
+    for page in notes["prometheus"]:  # a second scrape adds nothing
+        (ours,) = (family for family in families(page) if family.name == "tensorrt_llm_ext_events")
+        shown = {sample.labels["event"]: sample.value for sample in ours.samples}
+        assert shown == notes["status"]["counters"]
+        assert shown["refusals"] > len(BAD) * len(WAYS) and shown["internal_errors"] == 0
 
 
 def test_a_server_that_would_run_without_the_overlay_is_refused(capsys):

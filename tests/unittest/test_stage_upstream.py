@@ -209,7 +209,9 @@ def test_the_august_2026_layout_can_be_staged_with_its_greedy_flag(tmp_path):
     copy.replace(sources.EXECUTOR + "sampler/sampler.py", flag)
     *_, (_, tree) = trees(pulls.Stager(Draft(copy.package)))
     found = Plan(tree, all_patches(), Settings()).status()
-    assert set(found.named(State.ALREADY_UPSTREAM)) == set(PATCHES) - {"worker_startup", "features_off"}
+    assert set(found.named(State.ALREADY_UPSTREAM)) == {
+        name for name in PATCHES if not PATCHES[name].overlay_only
+    }
     shapes = tree.read(tree.file("decoding.serving.shapes")).decode()
     assert "context_requests_last_chunk" in shapes and "kind(scheduled_requests=" not in shapes
 

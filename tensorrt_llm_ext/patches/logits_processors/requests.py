@@ -2,21 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import pickle
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...processors import sharing
 from ...processors.callables import UpstreamCallable
+from ...processors.choice import Choice
 from ...processors.plan import as_recipe, assemble, listed, pickled
 from ...processors.protocol import Processor
 from ...processors.rule import Context, Recipe, Rule, RuleError
-from ...seams import envelope, features, submit
+from ...seams import envelope, features, submit, workers
 from . import PATCH
 
 if TYPE_CHECKING:
-    from ...seams.api import Llm, Params, Submission
+    from ...seams.api import Llm, Params, Session, Submission
     from ...seams.engine import Executor
+
+#: Those whose ranks can all map this process's files.
+_near_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
 
 
 @dataclass
@@ -41,8 +49,9 @@ class Parcel(Recipe):
 
     runs_user_code = True
 
-    def __init__(self, recipe: Recipe) -> None:
-        self._name, self._pickled = recipe.name, pickled(recipe)
+    def __init__(self, recipe: Recipe, by_reference: bool) -> None:
+        with sharing.referring(by_reference) as self.references:
+            self._name, self._pickled = recipe.name, pickled(recipe)
         self.scores = recipe.scores
         self.holds_callable = isinstance(recipe, UpstreamCallable)
 
@@ -69,13 +78,37 @@ def with_packed_processors(llm: Llm, params: Params) -> Params:
     if not features.reaches_workers(llm.args):
         _as_callables(entries)
         return params
-    recipes = [as_recipe(entry).tokenized(features.inner_tokenizer(llm.tokenizer)) for entry in entries]
     params = copy.copy(params)
-    params.logits_processor = [
-        Parcel(recipe) if recipe.runs_user_code and not isinstance(recipe, Parcel) else recipe
-        for recipe in recipes
-    ]
+    params.logits_processor = packed(llm, entries)
     return params
+
+
+def packed(llm: Llm, entries: Sequence[object]) -> list[Recipe]:
+    """Ready to cross to the worker. Packing them again costs next to nothing."""
+    session, recipes = workers.session_of(llm), []
+    is_near = session is None or session in _near_sessions
+    for entry in entries:
+        recipe = as_recipe(entry).tokenized(features.inner_tokenizer(llm.tokenizer))
+        if recipe.runs_user_code and not isinstance(recipe, Parcel):
+            recipe = Parcel(recipe, is_near)
+        recipes.append(recipe.by_reference() if is_near and isinstance(recipe, Choice) else recipe)
+    return recipes
+
+
+@PATCH.on(workers.RANKS_READY)
+def see_if_ranks_are_near(session: Session) -> None:
+    """Those on another machine, or in another container, get large objects with each request."""
+    if (probe := sharing.publish(None)) and workers.holds_on_every_rank(session, _can_map, probe):
+        _near_sessions.add(session)
+    else:
+        _near_sessions.discard(session)
+
+
+def _can_map(probe: sharing.Reference[None]) -> bool:
+    try:
+        return bool(probe.mapped())
+    except OSError:
+        return False
 
 
 @PATCH.on(submit.ENQUEUE)
@@ -99,8 +132,18 @@ def with_plan(executor: Executor, request: Submission) -> Submission:
             own.append(as_recipe(entry).tokenized(tokenizer))
         else:
             others.append(entry)
+    if executor.dist.mapping.is_last_pp_rank():
+        _load_ahead(own)
     plan = assemble(params, tokenizer, own, fields, guided)
     return envelope.enclose(request, plan, logits_processor=others) if plan else request
+
+
+def _load_ahead(recipes: list[Recipe]) -> None:
+    """Unpickles shared objects in this thread, rather than in the engine's loop."""
+    for parcel in recipes:
+        for reference in parcel.references if isinstance(parcel, Parcel) else ():
+            with contextlib.suppress(Exception):  # the processor meets the same fault, and reports it
+                _ = reference.value
 
 
 def _as_callables(entries: list[object]) -> list[object]:

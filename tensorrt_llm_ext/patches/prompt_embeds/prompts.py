@@ -52,7 +52,7 @@ def has_embeddings(prompt: object) -> bool:
 def as_tokens(llm: Llm, prompt: object, params: Params | None, disaggregated: bool) -> object:
     if not is_embedding_prompt(prompt):
         return prompt
-    if obstacle := _obstacle(llm, params, disaggregated):
+    if obstacle := obstacle_to_embeddings(llm, params, disaggregated):
         raise ValueError(f"Embedding prompts are not supported with {obstacle}")
     add_special_tokens = getattr(params, "add_special_tokens", True)
     token_ids, rows = resolve_prompt(prompt, _model_input(llm), llm.tokenizer, add_special_tokens)
@@ -89,7 +89,7 @@ def _cache_keys(rows: Rows) -> object:
     )
 
 
-def _obstacle(llm: Llm, params: Params | None, disaggregated: bool) -> str | None:
+def obstacle_to_embeddings(llm: Llm, params: Params | None, disaggregated: bool) -> str | None:
     args = llm.args
     if args.backend != "pytorch":
         return f"the {args.backend or 'TensorRT'} backend: they need the PyTorch backend"
