@@ -1,6 +1,6 @@
-"""Random widths, lengths, processors and embeddings, with aborts and bad inputs, on a small cache.
+"""Random widths, lengths, processors, guides, stops, streams and embeddings, with aborts and bad inputs.
 
-    python scripts/soak.py [--host source] [--requests 2000] [--seed 0]
+    python scripts/soak.py [--host source] [--requests 2000] [--seed 0] [--tp 2] [--pp 2]
 
 It fails unless every request gets one answer, every good one equals `transformers`, and no block, slot,
 search or processor state is left after any round. It prints the memory after each round, and at the end the
@@ -31,13 +31,16 @@ def main():
     parser.add_argument("--host", choices=hosts.HOSTS, default="source")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--pp", type=int, default=1)
     args = parser.parse_args()
     if reason := hosts.why_absent(args.host):
         parser.error(reason)
 
     outcomes = Counter()
     with contextlib.closing(EnginePool()) as engines:
-        engine = engines.get(args.host, **soak.ENGINE)
+        ranks = {"tensor_parallel_size": args.tp, "pipeline_parallel_size": args.pp}
+        engine = engines.get(args.host, **soak.ENGINE, **(ranks if args.tp * args.pp > 1 else {}))
         for done in range(0, args.requests, ROUND):
             count = min(ROUND, args.requests - done)
             outcomes += soak.run_round(engine, f"{args.seed}/{done}", count, HOUR)

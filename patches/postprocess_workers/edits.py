@@ -4,8 +4,9 @@ from scripts.upstreaming.edits import Edit, Needs, Statement
 
 WORKER = "executor.postproc_worker:PostprocWorker"
 
-PIN = "cf5735ed2833"
+PIN = "b19cea82c3cb"
 EDITS = [
+    Needs(WORKER, "import copy"),
     Needs(WORKER, "from ..logger import logger"),
     Needs(WORKER, "from .utils import ErrorResponse"),
     Edit(
@@ -23,8 +24,12 @@ EDITS = [
         Statement(ast.Assign, "out", "outputs"),
         """
         ...
-        if (record.sampling_params.best_of or 1) > 1:
-            out = self.AllOutputs(record._outputs)
+        # Later responses change the outputs before the batch is sent,
+        # and a stream's decoder can't be pickled.
+        out = self.AllOutputs(map(copy.copy, record._outputs))
+        for sent in out:
+            sent.token_ids, sent.logprobs = sent.token_ids[:], sent.logprobs[:]
+            sent._incremental_states = None
         """,
     ),
     Edit(

@@ -5,10 +5,9 @@ from scripts.upstreaming.edits import Edit, Needs, Prepend, Statement
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 CANCEL = f"{EXECUTOR}._handle_canceled_requests"
 
-PIN = "2a3fb2a6ccf1"
+PIN = "ee968289bd2f"
 EDITS = [
     Needs(f"{EXECUTOR}.ext"),
-    Needs(EXECUTOR, "from contextlib import suppress"),
     Needs(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests"),
     Prepend(
         f"{EXECUTOR}._try_cancel_request",
@@ -44,10 +43,15 @@ EDITS = [
                 [item for item in self.waiting_queue if item.id in aborted],
                 self._should_exclude_last_generation_logits())
             for request in requests:
-                # This sets up what its answer is made from.
-                with suppress(Exception):
+                try:
+                    # This sets up what its answer is made from.
                     self._validate_request(request)
-            self.active_requests.extend(requests)
+                except Exception as error:
+                    # Its samples fail alike, and the client takes one error.
+                    if not request.is_child:
+                        self._handle_errors(str(error), requests=[request])
+                else:
+                    self.active_requests.append(request)
             for request in self.active_requests:
                 req_id = (request.parent_request_id
                           if request.is_child else request.py_request_id)
@@ -57,7 +61,7 @@ EDITS = [
                 result = request.py_result
                 if request.py_return_log_probs and not result.log_probs:
                     result.set_log_probs([[]], [0.0])
-                if request.py_return_context_logits and result.context_logits is None:
+                if result._context_logits and result.context_logits is None:
                     config = self.model_engine.model.config.get_text_config()
                     result._context_logits.seq_length = 0
                     result.append_context_logits(torch.empty(0, config.vocab_size))

@@ -7,11 +7,11 @@ import functools
 import math
 import numbers
 import operator
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from ..telemetry import warn_once
+from .fields import check_stop_token_count, checked_stop_strings, usable_temperature
 
 #: Sampling fields that beam search ignores, with the values that count as unset.
 IGNORED_WITH_BEAMS = {
@@ -23,10 +23,6 @@ IGNORED_WITH_BEAMS = {
     "top_p_reset_ids": (),
     "seed": (),
 }
-MAX_STOP_STRINGS = 1024
-#: Of all a request's stop strings together, in UTF-8.
-MAX_STOP_BYTES = 65_536
-MAX_STOP_TOKEN_IDS = 262_144
 #: Above this many ending tokens, the step reads them from a mask instead of comparing with each.
 MOST_LISTED_ENDINGS = 256
 
@@ -99,11 +95,11 @@ def search_options(params: Any) -> SearchOptions:
         returned=params.n,
         end_id=params.end_id if has_end else None,
         stop_token_ids=() if params.ignore_eos else tuple(params.stop_token_ids or ()),
-        stop_strings=_stop_strings(params.stop),
+        stop_strings=checked_stop_strings(params.stop),
         length_penalty=float(params.length_penalty or 0),
         early_stopping=EarlyStopping(1 if params.early_stopping is None else min(params.early_stopping, 2)),
         diversity_rate=float(params.beam_search_diversity_rate or 0),
-        temperature=float(params.temperature or 1),
+        temperature=usable_temperature(params.temperature),
         width_schedule=tuple(params.beam_width_array or ()),
         logprobs=params.logprobs,
         include_prompt=not params.exclude_input_from_output,
@@ -145,36 +141,10 @@ def _check(params: Any) -> None:
             raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
     if not isinstance(params.min_tokens or 0, numbers.Integral):
         raise ValueError(f"min_tokens must be an integer, got {params.min_tokens!r}")
-    _check_limit(len(params.stop_token_ids or ()), MAX_STOP_TOKEN_IDS, "stop_token_ids", "ids")
+    check_stop_token_count(len(params.stop_token_ids or ()))
     for name, lowest in (("beam_width_array", 1), ("stop_token_ids", 0)):
         for value in getattr(params, name) or ():
             if not _fits_int32(value, lowest):
                 raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {value!r}")
     if params.end_id is not None and not _fits_int32(params.end_id, -(2**31)):
         raise ValueError(f"end_id must be an integer below 2**31, got {params.end_id!r}")
-
-
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = (
-        ()
-        if stop is None
-        else tuple(stop)
-        if isinstance(stop, Iterable) and not isinstance(stop, str)
-        else (stop,)
-    )
-    _check_limit(len(strings), MAX_STOP_STRINGS, "stop", "strings")
-    for string in strings:
-        if not isinstance(string, str):
-            raise ValueError(f"stop must hold strings, got {type(string).__name__}")
-        if not string:
-            raise ValueError("stop must not hold an empty string: every text contains it")
-    try:
-        _check_limit(len("".join(strings).encode()), MAX_STOP_BYTES, "stop", "bytes in all")
-    except UnicodeEncodeError as error:
-        raise ValueError(f"stop must hold valid Unicode: {error.reason}") from None
-    return strings
-
-
-def _check_limit(count: int, limit: int, name: str, unit: str) -> None:
-    if count > limit:
-        raise ValueError(f"{name} holds {count:,} {unit}, and the limit with beam search is {limit:,}")

@@ -118,6 +118,15 @@ class Text:
         return min(bisect.bisect_right(offsets, offsets[-1] - matched) - 1 for offsets, matched in pairs)
 
 
+def cut_at_stop(text: str, strings: Iterable[str], start: int, keeps_it: bool) -> tuple[str, str | None]:
+    """`text` up to the first stop string that begins at `start` or later, and that string."""
+    found = [(index, string) for string in strings if (index := text.find(string, start)) >= 0]
+    if not found:
+        return text, None
+    index, string = min(found)
+    return text[: index + len(string) * keeps_it], string
+
+
 class _Node(NamedTuple):
     """The first `depth` bytes of the sorted strings `low:high`."""
 

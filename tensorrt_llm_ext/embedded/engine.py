@@ -10,6 +10,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..beams.fields import within_range
 from ..beams.searcher import BeamSearcher, Entry
 from ..processors import step as processing
 from ..telemetry import logger
@@ -108,6 +109,11 @@ class Engine:
                 job.step(logits[row], *top)
 
     def _step_beams(self, logits: Tensor, rows: dict[BeamJob, int], searcher: BeamSearcher) -> None:
+        for job, row in rows.items():
+            options = job.search.options
+            if job.chain and job.chain.runs_user_code and options.normalize and options.temperature < 1:
+                own = logits[row : row + (job.width if job.steps else 1)]
+                own.copy_(within_range(own))
         news = searcher.step(logits, [Entry(job.search, job.slot, row) for job, row in rows.items()])
         if logits.is_cuda:
             torch.cuda.current_stream(logits.device).synchronize()

@@ -146,6 +146,7 @@ class SingleJob(Job):
         if vocabulary and (strings := stop_strings(params)):
             waiting = max(0, params.min_tokens or 0)
             self._text = Text(StopStrings(strings, vocabulary, params.skip_special_tokens, waiting))
+        self._stop_tokens = frozenset(() if params.ignore_eos else params.stop_token_ids or ())
         self._tokens: list[int] = []
         self._positions: list[sampling.Position] = []
         self._ending = Ending.NONE
@@ -182,7 +183,7 @@ class SingleJob(Job):
             return Ending.TOKEN
         if self.steps == self.request.max_new_tokens:
             return Ending.LENGTH
-        if token in (params.stop_token_ids or ()) and not params.ignore_eos:
+        if token in self._stop_tokens:
             return Ending.TOKEN
         return Ending.STRING if self._text is not None and self._text.append(token) else Ending.NONE
 

@@ -9,6 +9,7 @@ import torch
 
 from ..beams.news import Ending
 from ..beams.search import BeamOutput
+from ..beams.stop_strings import cut_at_stop
 from .jobs import Job
 from .params import is_scored, stop_strings
 from .sampling import Position
@@ -117,8 +118,8 @@ def _cut_tokens(output: CompletionOutput, ending: Ending, job: Job, tokenizer: A
 
 def _cut_text(output: CompletionOutput, job: Job, start: int) -> None:
     params = job.request.params
-    places = [(output.text.find(string, start), string) for string in stop_strings(params)]
-    if found := [place for place in places if place[0] >= 0]:
-        index, string = min(found)
-        output.text = output.text[: index + len(string) * params.include_stop_str_in_output]
+    output.text, string = cut_at_stop(
+        output.text, stop_strings(params), start, params.include_stop_str_in_output
+    )
+    if string is not None:
         output.finish_reason, output.stop_reason = "stop", string

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import numbers
@@ -11,6 +12,7 @@ from typing import Any
 
 import torch
 
+from ..beams.fields import LISTS_OF_INTEGERS, as_strings, check_fields
 from ..beams.options import beam_width
 from ..telemetry import warn_once
 
@@ -157,19 +159,21 @@ def is_scored(params: SamplingParams) -> bool:
 
 
 def stop_strings(params: SamplingParams) -> list[str]:
-    return [params.stop] if isinstance(params.stop, str) else list(params.stop or ())
+    return list(as_strings(params.stop, "stop"))
 
 
 def for_request(params: SamplingParams, end_ids: list[int]) -> SamplingParams:
     """A checked copy. Without an `end_id`, the first of `end_ids` is that and the rest are stop tokens."""
     if not isinstance(params, SamplingParams):
         raise TypeError(f"sampling_params must be a {__package__}.SamplingParams, got {type(params)}")
+    check_fields(params)
     check_integer("max_tokens", params.max_tokens, 1)
-    stop_ids = list(params.stop_token_ids or ())
-    for token in stop_ids:
-        check_integer("each of stop_token_ids", token, 0)
-    if not all(isinstance(string, str) and string for string in stop_strings(params)):
-        raise ValueError(f"stop must hold strings, and no empty string, got {params.stop!r}")
+    lists = {name: list(given) for name in LISTS_OF_INTEGERS if (given := getattr(params, name)) is not None}
+    params = copy.copy(params)
+    for name, value in (*lists.items(), ("skip_special_tokens", bool(params.skip_special_tokens))):
+        setattr(params, name, value)
+    stop_ids = params.stop_token_ids or []
+    check_integer("each of stop_token_ids", min(stop_ids, default=0), 0)
     end_id = params.end_id
     if end_id is None and end_ids:
         end_id, *others = end_ids
@@ -184,7 +188,9 @@ def check_integer(name: str, value: Any, lowest: int) -> None:
 
 
 def _check_float(name: str, value: Any, highest: float) -> None:
-    if value is not None and not (math.isfinite(value) and 0 <= value <= highest):
+    if value is not None and not (
+        isinstance(value, numbers.Real) and math.isfinite(value) and 0 <= float(value) <= highest
+    ):
         raise ValueError(f"{name} must be a finite number from 0 to {highest}, got {value!r}")
 
 

@@ -120,6 +120,8 @@ class RequestOutput:
         ]
         if len(found) > len(self.outputs):
             found.sort(key=lambda pair: -pair[1].cumulative_logprob)
+        if self._streaming:  # it has begun every output, and so must end each
+            found += found[-1:] * (len(self.outputs) - len(found))
         for output, (job, one) in zip(self.outputs, found, strict=False):
             fill(output, one, job, self._tokenizer, self._vocab_size)
         return found

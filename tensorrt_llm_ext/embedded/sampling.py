@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..beams.fields import usable_temperature
 from .params import SamplingParams
 
 #: {token: (log-probability, rank)}, with the chosen token first.
@@ -19,7 +20,7 @@ def generator(seed: int | None, index: int) -> np.random.Generator:
 
 def narrow(logits: Tensor, params: SamplingParams) -> Tensor:
     """Applies temperature, `top_k`, `top_p` and `min_p`, in the order of `transformers`."""
-    logits = (logits - logits.max()) / max(params.temperature or 1, 1e-5)
+    logits = (logits - logits.max()) / usable_temperature(params.temperature)
     if params.top_k and params.top_k < len(logits):
         logits.masked_fill_(logits < logits.topk(params.top_k).values[-1], -torch.inf)
     if params.top_p and params.top_p < 1:

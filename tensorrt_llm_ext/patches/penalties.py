@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from ..seams import envelope, serve, submit
 from .record import Patch
@@ -62,7 +62,15 @@ def with_penalties(executor: Executor, request: Submission) -> Submission:
         raise ValueError("bad needs a tokenizer, and the engine has none; use bad_token_ids")
     if not (recipes := penalties.penalties(params, params._get_bad_words())):
         return request
-    return envelope.enclose(request, Penalties(recipes), **dict.fromkeys(penalties.FIELDS))
+    moved = (name for name in penalties.FIELDS if name != "min_tokens")
+    return envelope.enclose(request, Penalties(recipes), **dict.fromkeys(moved))
+
+
+@PATCH.on(submit.HANDING_OVER)
+def without_min_tokens(executor: Executor, request: Submission) -> Submission:
+    """It goes last, since it also says where stop strings begin to count."""
+    is_set = executor.ext.served and cast("submit.AllParams", request.sampling_params).min_tokens is not None
+    return envelope.changed(request, min_tokens=None) if is_set else request
 
 
 @PATCH.verified_on()

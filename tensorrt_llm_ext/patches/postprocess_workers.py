@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, cast
 
@@ -30,7 +31,7 @@ PATCH = Patch(
     name="postprocess_workers",
     fault=(
         "One failed request kills its postprocess worker, after which the requests sent there hang; and "
-        "through the LLM API only a request's first output comes back."
+        "through the LLM API a stream kills it too, and only a request's first output comes back."
     ),
     report="none known",
     remove_when="a postprocess worker passes errors on, and returns every output",
@@ -59,10 +60,17 @@ async def outcome(
             records[client_id] = names.ErrorResponse(client_id, f"Postprocessing failed: {error}", client_id)
         else:
             record = cast("Result", records[client_id])
-            if isinstance(made[0], names.CompletionOutput) and (record.sampling_params.best_of or 1) > 1:
-                return (_Outputs(record._outputs), *made[1:])
-            return made
+            if not isinstance(made[0], names.CompletionOutput):
+                return made
+            return (_Outputs(map(_snapshot, record._outputs)), *made[1:])
     return records[client_id], None, None, None
+
+
+def _snapshot(output: Output) -> Output:
+    """Later responses change the output before it is sent, and a stream's decoder can't be pickled."""
+    sent = cast("respond.StreamedOutput", copy.copy(output))
+    sent.token_ids, sent.logprobs, sent._incremental_states = sent.token_ids[:], sent.logprobs[:], None
+    return sent
 
 
 @PATCH.on(respond.POSTPROCESSED)

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 from typing import TYPE_CHECKING
 
 from ..seams import names, schedule
-from ..seams.requests import family_id
+from ..seams.requests import end_with_error, family_id
 from .record import Patch
 from .trial import BATCH, Ask, Failed, Skipped, Trial
 
@@ -33,11 +32,12 @@ def activate_aborted(executor: Executor) -> None:
     aborted = set(executor.canceled_req_ids)
     items = [item for item in executor.waiting_queue if item.id in aborted]
     requests = names.merge_requests_to_llm_requests(items, executor._should_exclude_last_generation_logits())
-    for request in requests:
-        # This sets up what its answer is made from. That it could not have run no longer matters.
-        with contextlib.suppress(Exception):
-            executor._validate_request(request)
     executor.active_requests.extend(requests)
+    for request in requests:
+        try:
+            executor._validate_request(request)  # which sets up what its answer is made from
+        except Exception as error:
+            end_with_error(executor, request, str(error))
     for request in executor.active_requests:
         if family_id(request) in aborted:
             _fill_in_results(request, executor.model_engine.model.config)
@@ -57,7 +57,8 @@ def _fill_in_results(request: Request, config: PretrainedConfig) -> None:
     result = request.py_result
     if request.py_return_log_probs and not result.log_probs:
         result.set_log_probs([[]], [0.0])
-    if request.py_return_context_logits and result.context_logits is None:
+    # A stream's storage is dropped once its prompt_logprobs have been worked out.
+    if result._context_logits and result.context_logits is None:
         result._context_logits.seq_length = 0  # or room would be made for the whole prompt
         result.append_context_logits(torch.empty(0, config.get_text_config().vocab_size))
 

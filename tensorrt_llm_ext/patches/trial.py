@@ -55,6 +55,7 @@ class Ask:
     length_penalty: float = 0.0
     repetition_penalty: float | None = None
     bad_token_ids: list[int] | None = None
+    stop: str | None = None
     processor: Callable[..., None] | None = None
     regex: str | None = None
     #: [rows, hidden], which follow the prompt's tokens.

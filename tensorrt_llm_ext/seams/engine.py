@@ -15,6 +15,7 @@ Value = TypeVar("Value")
 
 class SamplingConfig(Protocol):
     beam_width: int
+    temperature: list[float] | None
     no_repeat_ngram_size: list[int] | None
 
 
@@ -162,6 +163,7 @@ class Ranks(Protocol):
 
 
 class Communicator(Protocol):
+    rank: int
     mapping: Ranks
 
     def allgather(self, value: Value) -> list[Value]: ...
@@ -280,6 +282,10 @@ class QueueItem(Protocol):
     id: int
 
 
+class RequestQueue(Protocol):
+    def enqueue_shutdown_request(self) -> None: ...
+
+
 class Executor(Protocol):
     """`PyExecutor`."""
 
@@ -294,6 +300,8 @@ class Executor(Protocol):
     dist: Communicator
     active_requests: list[Request]
     waiting_queue: Iterable[QueueItem]
+    executor_request_queue: RequestQueue
+    is_shutdown: bool
     canceled_req_ids: list[int]
     previous_batch: object
     max_beam_width: int

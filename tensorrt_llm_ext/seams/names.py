@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from .api import Llm, Output, Params, Payload, Postprocessed, Server, Session
     from .engine import DeviceTensors, Request
+    from .lifetime import Intracomm
 
     class _States(Protocol):
         CONTEXT_INIT: object
@@ -62,12 +63,14 @@ AllReduceStrategy: Annotated[Mapping[str, object], "functional:AllReduceStrategy
 AllReduceFusionOp: Annotated[Mapping[str, object], "functional:AllReduceFusionOp"]
 get_sm_version: Annotated[Callable[[], int], "_utils:get_sm_version"]
 mpi_barrier: Annotated[Callable[[], None], "_utils:mpi_barrier"]
+mpi_comm: Annotated[Callable[[], Intracomm], "_utils:mpi_comm"]
 mpi_rank: Annotated[Callable[[], int], "_utils:mpi_rank"]
 SamplerType: Annotated[Mapping[str, str], "llmapi.llm_args:SamplerType"]
 CapacitySchedulerPolicy: Annotated[Mapping[str, object], "llmapi.llm_args:CapacitySchedulerPolicy"]
 GuidedDecodingParams: Annotated[type[Any], "sampling_params:GuidedDecodingParams"]
 RequestError: Annotated[type[Exception], "executor.utils:RequestError"]
 ErrorResponse: Annotated[type[_ErrorResponse], "executor.utils:ErrorResponse"]
+EventLoopShutdownError: Annotated[type[Exception], "llmapi.utils:AsyncQueue.EventLoopShutdownError"]
 Logprob: Annotated[Callable[[float, int | None], object], "executor.result:Logprob"]
 CompletionOutput: Annotated[type[Output], "executor.result:CompletionOutput"]
 PostprocOutput: Annotated[type[Postprocessed], "executor.postproc_worker:PostprocWorker.Output"]

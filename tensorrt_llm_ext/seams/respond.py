@@ -4,15 +4,32 @@ from __future__ import annotations
 
 import functools
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .hooks import Hook, tell, within, wraps
 from .scopes import Scope
 from .source import EXECUTOR, REQUEST, Site, SourceTree
 
 if TYPE_CHECKING:
-    from .api import Response, Result
+    from torch import Tensor
+
+    from .api import Output, Response, Result
     from .engine import Executor, Request
+    from .state import ResultState
+
+    class StreamedOutput(Output, Protocol):
+        logprobs: list[object]
+        prompt_logprobs: list[object]
+        #: Where `text_diff` and the others start.
+        _last_text_len: int
+        _last_token_ids_len: int
+        _last_logprobs_len: int
+        _incremental_states: object
+
+    class Reader(Result, Protocol):
+        ext: ResultState
+        _streaming: bool
+        _context_logits: Tensor | None
 
     #: What is sent to the client, then three kinds of metadata.
     Outcome = tuple[object, object, object, object]
@@ -45,8 +62,10 @@ POSTPROCESS: Hook[
 #: The batches that such a worker sends.
 POSTPROCESSED: Hook[Callable[[Batches], Batches]] = Hook()
 #: Round a result's reading and decoding of whatever came for it.
-READING: Hook[Callable[[Result, object], Scope]] = Hook()
-#: Within that: what it should read.
+READING: Hook[Callable[[Reader, object], Scope]] = Hook("beam_sampler", "whole_answers")
+#: Within that: round its taking of tokens and finish reasons, which comes before the text.
+TAKING: Hook[Callable[[Reader], Scope]] = Hook()
+#: What it should take them from.
 RECEIVED: Hook[Callable[[Result, object], object]] = Hook()
 #: A result is about to raise this.
 RAISING: Hook[Callable[[Exception], None]] = Hook(
@@ -100,19 +119,20 @@ def _make_batches(make: Callable[[], Batches], _: object) -> Batches:
     ),
     READING,
 )
-def _read(read: Callable[[object], None], result: Result, response: object) -> None:
+def _read(read: Callable[[object], None], result: Reader, response: object) -> None:
     with within(READING, result, response):
         read(response)
 
 
 @wraps(
     Site("executor.result:GenerationResultBase._handle_response", ("response",), ("_outputs", "res")),
-    RECEIVED,
+    *(TAKING, RECEIVED),
 )
-def _receive(receive: Callable[[object], None], result: Result, response: object) -> None:
+def _receive(receive: Callable[[object], None], result: Reader, response: object) -> None:
     for change in RECEIVED.handlers:
         response = change(result, response)
-    receive(response)
+    with within(TAKING, result):
+        receive(response)
 
 
 @wraps(

@@ -27,10 +27,11 @@ HISTORY_BUILDERS = "beam_history_builders"
 
 #: Round the storing of a pass's outputs, and its sampling. Every request's history is up to date by then.
 SAMPLING: Hook[Callable[[Executor, Batch, dict[str, Tensor]], Scope]] = Hook(
+    *("whole_answers", "logits_processors", "request_checks"),
     needs=(
         Site(f"{EXECUTOR}._forward_step", mentions=("gather_context_logits",)),
         Site(f"{REQUEST}:LogitsStorage.append", mentions=("_storage", "_logits_indices")),
-    )
+    ),
 )
 #: The calls to make in place of one that stores the logits, or the extra outputs, that requests asked for.
 LOGITS_CALLS: Hook[Callable[[Logits], Iterable[Logits]]] = Hook()

@@ -1,4 +1,4 @@
-"""All that we keep on upstream's objects: one object per request and one per engine, each named `ext`."""
+"""All that we keep on upstream's objects: one object per request, result and engine, each named `ext`."""
 
 from __future__ import annotations
 
@@ -17,12 +17,24 @@ if TYPE_CHECKING:
     from ..beams.inheritance import Inheritance, Place
     from ..beams.search import Search
     from ..beams.searcher import BeamSearcher, StepNews
+    from ..beams.stop_strings import Text
     from ..processors.chain import Chain
     from ..prompts.rows import Rows
     from ..scheduling.admission import Capacity
     from ..scheduling.limits import LaunchLimits
     from ..vocabulary import Vocabulary
+    from .api import Params
     from .engine import Executor, Request
+
+
+@dataclass(eq=False)
+class Stops:
+    """What ends a request of width 1, where upstream's sampler isn't told of it."""
+
+    token_ids: frozenset[int]
+    text: Text | None
+    #: How many generated tokens have been looked at.
+    seen: int = 0
 
 
 @dataclass(slots=True)
@@ -35,6 +47,10 @@ class RequestState:
     rows: Sequence[Request] = ()
     #: How many of its tokens a stream has been sent.
     streamed_length: int = 0
+    stops: Stops | None = None
+    #: Whether the caller's side cuts its text, and whether that side puts the prompt before it.
+    is_cut_by_us: bool = False
+    owes_prompt: bool = False
     #: Its processors, on the ranks that sample.
     chain: Chain | None = None
     #: Its prompt's embeddings, for as long as it may be prefilled.
@@ -54,16 +70,34 @@ class StepResults:
     failures: dict[int, str] = field(default_factory=dict)
     #: Failures that the device decides: request ids, a flag for each on the host, and their messages.
     suspects: list[tuple[list[int], torch.Tensor, list[str]]] = field(default_factory=list)
+    #: By request id, for a stream's first response: [prompt tokens, vocab], on the host.
+    context_logits: dict[int, torch.Tensor] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class ResultState:
+    """In the caller's process, or in a postprocess worker."""
+
+    #: The request's own params, and a copy with no stops.
+    params: Params | None = None
+    without_stops: Params | None = None
+    #: Sorted.
+    stop_strings: tuple[str, ...] = ()
+    #: By output: streamed text that may be the start of a stop string.
+    held: dict[int, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class EngineState:
-    """Shared by an executor and its model engine, and holds neither. An `LLM` has one for its counts."""
+    """Shared by an executor and its model engine, and holds neither. An `LLM` and its proxy have theirs."""
 
     counts: Counter[str] = field(default_factory=Counter)
     #: Whether our sampler serves this engine, and whether its model engine takes beams as rows.
     served: bool = False
     has_rows: bool = False
+    #: Why it serves no more requests, and whether the caller has been told.
+    death: str | None = None
+    death_is_told: bool = False
     #: None without a tokenizer.
     vocabulary: Vocabulary | None = None
     #: None when `max_beam_width` is 1.
@@ -71,6 +105,7 @@ class EngineState:
     #: Of the requests that are still held. While these are empty, a pass skips all work for them.
     searches: weakref.WeakSet[Search] = field(default_factory=weakref.WeakSet)
     chains: weakref.WeakSet[Chain] = field(default_factory=weakref.WeakSet)
+    stops: weakref.WeakSet[Stops] = field(default_factory=weakref.WeakSet)
     #: Of the pass that is about to be sampled.
     results: StepResults | None = None
     #: Requests that have failed and are yet to be answered, with their messages.
@@ -113,4 +148,6 @@ MAKERS: dict[Site, Callable[..., object]] = {
     Site(ENGINE): lambda _: EngineState(),
     Site(EXECUTOR): of_executor,
     Site("llmapi.llm:BaseLLM"): lambda _: EngineState(),
+    Site("executor.executor:GenerationExecutor"): lambda _: EngineState(),
+    Site("executor.result:GenerationResultBase"): lambda _: ResultState(),
 }

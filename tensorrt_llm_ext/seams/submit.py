@@ -6,7 +6,7 @@ A handler refuses a request by raising `ValueError` or `TypeError`. It never cha
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from .hooks import Hook, tell, wraps
 from .refusals import refusing
@@ -16,11 +16,28 @@ if TYPE_CHECKING:
     from .api import Llm, Params, Result, Submission, Worker
     from .engine import Executor
 
+    class AllParams(Params, Protocol):
+        temperature: float | None
+        min_tokens: int | None
+        stop_token_ids: list[int] | None
+        ignore_eos: bool
+        include_stop_str_in_output: bool
+        logprobs: int | None
+        prompt_logprobs: int | None
+        return_context_logits: bool
+
+    class WholeSubmission(Submission, Protocol):
+        streaming: bool
+        cache_salt_id: int | None
+
+
 _LLM = "llmapi.llm:BaseLLM"
 _ENQUEUE = "executor.base_worker:BaseWorker._enqueue_request"
 
 #: Whether this is a prompt in a form that upstream doesn't know, and should leave as it is.
 IS_OUR_PROMPT: Hook[Callable[[object], bool]] = Hook()
+#: The params to use, before upstream has looked at them.
+GIVEN_PARAMS: Hook[Callable[[Llm, AllParams], AllParams]] = Hook()
 #: The prompt to submit, given the prompt, its params, and whether it is disaggregated.
 PROMPT: Hook[Callable[[Llm, object, Params | None, bool], object]] = Hook()
 #: With the prompt as the caller gave it.
@@ -29,6 +46,8 @@ SUBMITTED: Hook[Callable[[Llm, object, Result], None]] = Hook()
 PARAMS: Hook[Callable[[Llm, Params], Params]] = Hook(
     "beam_sampler", "logits_processors", "guided_decoding", "penalties"
 )
+#: With the number of the prompt's tokens, before upstream's own checks.
+TOKENIZED: Hook[Callable[[Llm, int], None]] = Hook()
 #: Upstream's own checks have raised, for a prompt of that length. A handler may raise a better error.
 CHECK_FAILED: Hook[Callable[[Llm, Exception, int], None]] = Hook()
 #: The `MultimodalParams` that these prompt ids bring with them, or None.
@@ -46,6 +65,10 @@ ATTACHMENT: Hook[Callable[[list[int]], object]] = Hook(
 ENQUEUE: Hook[Callable[[Executor, Submission], Submission]] = Hook(
     "penalties", "guided_decoding", "logits_processors", "admission", "beam_sampler"
 )
+#: After those, for fields that they all may read, and that the native request is not to get.
+HANDING_OVER: Hook[Callable[[Executor, WholeSubmission], Submission]] = Hook("whole_answers", "penalties")
+#: Upstream's part has raised. A handler may raise a better error.
+HANDOVER_FAILED: Hook[Callable[[Worker, Exception], None]] = Hook()
 #: In the worker: enqueueing has raised.
 NOT_ENQUEUED: Hook[Callable[[Worker, Submission, Exception], None]] = Hook()
 
@@ -87,17 +110,29 @@ def _submit(
     return result
 
 
-@wraps(Site(f"{_LLM}._prepare_sampling_params", ("sampling_params",), ("_setup",)), PARAMS)
-def _complete_params(complete: Callable[..., Params], llm: Llm, *args: object, **kwargs: object) -> Params:
-    params = complete(*args, **kwargs)
+@wraps(Site(f"{_LLM}._prepare_sampling_params", ("sampling_params",), ("_setup",)), GIVEN_PARAMS, PARAMS)
+def _complete_params(
+    complete: Callable[..., Params], llm: Llm, sampling_params: AllParams | None = None
+) -> Params:
+    if sampling_params is not None:
+        with refusing(llm.ext):
+            for check in GIVEN_PARAMS.handlers:
+                sampling_params = check(llm, sampling_params)
+    params = complete(sampling_params)
     with refusing(llm.ext):
         for change in PARAMS.handlers:
             params = change(llm, params)
     return params
 
 
-@wraps(Site(f"{_LLM}._check_arguments", ("prompt_len",), ("max_num_tokens", "RequestError")), CHECK_FAILED)
+@wraps(
+    Site(f"{_LLM}._check_arguments", ("prompt_len",), ("max_num_tokens", "RequestError")),
+    TOKENIZED,
+    CHECK_FAILED,
+)
 def _check(check: Callable[..., None], llm: Llm, prompt_len: int, *args: object, **kwargs: object) -> None:
+    with refusing(llm.ext):
+        tell(TOKENIZED, llm, prompt_len)
     try:
         check(prompt_len, *args, **kwargs)
     except Exception as error:
@@ -120,7 +155,10 @@ def _send(
     return send(prompt_token_ids, *args, **kwargs)
 
 
-@wraps(Site(_ENQUEUE, ("request",), ("py_logits_post_processors", "max_tokens", "embedding_bias")), ENQUEUE)
+@wraps(
+    Site(_ENQUEUE, ("request",), ("py_logits_post_processors", "max_tokens", "embedding_bias")),
+    *(ENQUEUE, HANDING_OVER, HANDOVER_FAILED),
+)
 def _enqueue(
     enqueue: Callable[..., int], worker: Any, request: Submission, *args: object, **kwargs: object
 ) -> int:
@@ -128,7 +166,13 @@ def _enqueue(
         with refusing(state):
             for change in ENQUEUE.handlers:
                 request = change(worker.engine, request)
-    return enqueue(request, *args, **kwargs)
+            for strip in HANDING_OVER.handlers:
+                request = strip(worker.engine, cast("WholeSubmission", request))
+    try:
+        return enqueue(request, *args, **kwargs)
+    except Exception as error:
+        tell(HANDOVER_FAILED, worker, error)
+        raise
 
 
 @wraps(

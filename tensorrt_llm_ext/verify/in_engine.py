@@ -116,6 +116,7 @@ def _sampling_params(request: Ask) -> Params:
         ignore_eos=request.end_id is None and request.regex is None,
         repetition_penalty=request.repetition_penalty,
         bad_token_ids=request.bad_token_ids,
+        stop=request.stop,
         logits_processor=request.processor,
         guided_decoding=names.GuidedDecodingParams(regex=request.regex) if request.regex else None,
         **(search if request.width > 1 else {}),

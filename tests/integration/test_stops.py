@@ -22,9 +22,6 @@ def forced(engine, width, text, **fields):
 
 @pytest.mark.parametrize("width", [1, 3])
 def test_a_stop_string_is_judged_on_the_text_that_the_user_is_given(engines, host, width):
-    if width == 1 and host != "embedded":
-        pytest.skip("upstream's own code judges these")
-
     def text(stop, **fields):
         output = forced(engines.get(host), width, "It was<|end|> the best of times", stop=stop, **fields)
         assert output.finish_reason == "stop"
@@ -37,12 +34,10 @@ def test_a_stop_string_is_judged_on_the_text_that_the_user_is_given(engines, hos
 
 
 @pytest.mark.parametrize("width", [1, 3])
-def test_no_stop_string_ends_a_text_before_min_tokens(engines, width):
+def test_no_stop_string_ends_a_text_before_min_tokens(engines, host, width):
     first = len(models.tokenizer("llama").encode("the sea,"))
     for min_tokens, right in ((first - 1, "the sea"), (first, "the sea, the dog")):
-        output = forced(
-            engines.get("embedded"), width, "the sea, the dog, the", stop=",", min_tokens=min_tokens
-        )
+        output = forced(engines.get(host), width, "the sea, the dog, the", stop=",", min_tokens=min_tokens)
         assert (output.text, output.finish_reason, output.stop_reason) == (right, "stop", ",")
 
 
@@ -74,8 +69,9 @@ def test_32_000_stop_tokens_equal_transformers_beside_another_search(engines, ho
 
 
 @pytest.mark.parametrize(("stop", "cause"), [(("", "x"), "empty string"), (["x"] * 1025, "1,024")])
-def test_a_refused_stop_ends_its_request_alone(engines, host, stop, cause):
+@pytest.mark.parametrize("width", [1, 2])
+def test_a_refused_stop_ends_its_request_alone(engines, host, width, stop, cause):
     beside = Request(PROMPT, 2, max_tokens=3)
-    refused, answer = engines.get(host).generate([Request(PROMPT, 2, stop=stop), beside])
+    refused, answer = engines.get(host).generate([Request(PROMPT, width, stop=stop), beside])
     assert cause in refused.error
     oracle.assert_matches("llama", [beside], [answer])

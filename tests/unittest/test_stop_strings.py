@@ -120,9 +120,9 @@ def options_of(**fields):
         ({"stop": ""}, "empty string"),
         ({"stop": ["x", 5]}, "must hold strings, got int"),
         ({"stop": "\ud800"}, "valid Unicode"),
-        ({"stop": ["x"] * 1025}, "1,025 strings, and the limit with beam search is 1,024"),
-        ({"stop": ["é" * 32_768, "x"]}, "65,537 bytes in all, and the limit with beam search is 65,536"),
-        ({"stop_token_ids": [1] * 262_145}, "262,145 ids, and the limit with beam search is 262,144"),
+        ({"stop": ["x"] * 1025}, "1,025 strings, and the limit is 1,024"),
+        ({"stop": ["é" * 32_768, "x"]}, "65,537 bytes in all, and the limit is 65,536"),
+        ({"stop_token_ids": [1] * 262_145}, "262,145 ids, and the limit is 262,144"),
     ],
 )
 def test_what_is_past_a_limit_is_refused(fields, cause):

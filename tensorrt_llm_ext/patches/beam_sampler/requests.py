@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from typing import TYPE_CHECKING
 
+from ...beams.fields import NO_STOPS
 from ...beams.options import (
     IGNORED_WITH_BEAMS,
     SearchOptions,
@@ -14,6 +15,7 @@ from ...beams.options import (
     search_options,
 )
 from ...beams.search import Search
+from ...beams.token_texts import token_texts
 from ...seams import envelope, features, names, schedule, submit
 from ...seams.refusals import forget_refused
 from . import PATCH
@@ -56,7 +58,10 @@ def with_search_options(executor: Executor, request: Submission) -> Submission:
             request if params.beam_width_array is None else envelope.changed(request, beam_width_array=None)
         )
     check_width(width, executor.llm_args.max_beam_width)
-    return envelope.enclose(request, search_options(params), best_of=width, **dict.fromkeys(_NOT_NATIVE))
+    options = search_options(params)
+    if options.stop_strings and executor.ext.vocabulary is not None:
+        token_texts(executor.ext.vocabulary)  # built here once, rather than in the loop
+    return envelope.enclose(request, options, best_of=width, **dict.fromkeys(_NOT_NATIVE), **NO_STOPS)
 
 
 @PATCH.on(submit.NOT_ENQUEUED)

@@ -42,10 +42,13 @@ def with_hypotheses(request: Request, response: Response) -> Response | None:
     if (search := request.ext.search) is None:
         return response
     result, count = response.result, search.options.returned
-    result.generation_logits = None
+    result.generation_logits, sent = None, request.ext.streamed_length
     if result.is_final:
         unstarted = BeamOutput([], [], 0.0, None if search.options.logprobs is None else [], Ending.NONE)
         outputs = search.outputs() or [unstarted] * count
+        if request.streaming:  # it has begun every output, and so must end each
+            outputs += outputs[-1:] * (count - len(outputs))
+        logprobs = [_logprobs(output, sent) for output in outputs]
         result.finish_reasons = [
             _reason(search, output.ending, output.token_ids[-1] if output.token_ids else None)
             for output in outputs
@@ -54,17 +57,18 @@ def with_hypotheses(request: Request, response: Response) -> Response | None:
             result.generation_logits = _logits_along(request, outputs)
     else:
         length = search.settled_length()
-        if length <= request.ext.streamed_length:
+        if length <= sent:
             return None
         request.ext.streamed_length = length
         outputs = [search.prefix(length)] * count
+        logprobs = [_logprobs(outputs[0], sent)] * count
         result.finish_reasons = [names.FinishReason.NOT_FINISHED] * count
 
     with_prompt = search.options.include_prompt and not request.streaming
     prompt = result.ext_prompt = request.get_tokens(0)[: search.prompt_len] if with_prompt else []
     result.output_token_ids = [prompt + output.token_ids for output in outputs]
     result.cum_log_probs = [output.cumulative_logprob for output in outputs]
-    result.log_probs = None if search.options.logprobs is None else [_logprobs(output) for output in outputs]
+    result.log_probs = None if search.options.logprobs is None else logprobs
     return response
 
 
@@ -76,10 +80,11 @@ def _reason(search: Search, ending: Ending, last_token: int | None) -> object:
     return names.FinishReason.LENGTH if ending is Ending.LENGTH else names.FinishReason.STOP_WORDS
 
 
-def _logprobs(output: BeamOutput) -> list[dict[int, object]]:
+def _logprobs(output: BeamOutput, sent: int) -> list[dict[int, object]]:
+    """Only those that a stream has yet to be sent."""
     return [
         {token: names.Logprob(*entry) for token, entry in entries.items()}
-        for entries in output.logprobs or []
+        for entries in (output.logprobs or [])[sent:]
     ]
 
 

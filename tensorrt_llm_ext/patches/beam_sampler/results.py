@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from ...seams import names, respond
 from ...seams.scopes import NOTHING, Scope
+from ...seams.texts import prepend
 from . import PATCH
 
 if TYPE_CHECKING:
-    from ...seams.api import Output, Payload, Result
+    from ...seams.api import Payload, Result
 
 
 @PATCH.on(respond.READING)
@@ -23,7 +24,7 @@ def read_hypotheses(result: Result, response: object) -> Scope:
 
 @contextlib.contextmanager
 def _reading(result: Result, payload: Payload) -> Iterator[None]:
-    result.use_trtllm_sampler = True  # to upstream: each response holds all log-probabilities so far
+    result.use_trtllm_sampler = False  # to upstream: a response holds only the new log-probabilities
     if payload.is_final:
         del result._outputs[len(payload.output_token_ids) :]  # fewer sequences may exist than were asked for
     if start := len(payload.ext_prompt):
@@ -32,7 +33,7 @@ def _reading(result: Result, payload: Payload) -> Iterator[None]:
     yield
     if payload.ext_prompt:
         for output in result.outputs:
-            _prepend(payload.ext_prompt, output, result)
+            prepend(payload.ext_prompt, output, result)
     if payload.is_final:
         return
     # The search ends hypotheses on stop strings itself. Upstream has just ended the whole request on one.
@@ -40,16 +41,3 @@ def _reading(result: Result, payload: Payload) -> Iterator[None]:
     for output in result.outputs:
         output.finish_reason = output.stop_reason = None
         output.text = output.text.rstrip("\ufffd")  # the next token may complete the character
-
-
-def _prepend(prompt: list[int], output: Output, result: Result) -> None:
-    params, generated = result.sampling_params, output.token_ids
-    output.token_ids = prompt + generated
-    if params.detokenize and result.tokenizer is not None:
-        style = {
-            "skip_special_tokens": params.skip_special_tokens,
-            "spaces_between_special_tokens": params.spaces_between_special_tokens,
-        }
-        cut = len(result.tokenizer.decode(generated, **style)) - len(output.text)  # from a stop string on
-        text = result.tokenizer.decode(output.token_ids, **style)
-        output.text = text[: len(text) - cut]

@@ -12,7 +12,7 @@ from ...beams.searcher import BeamSearcher, Entry, StepNews
 from ...seams import names, shapes
 from ...seams.requests import first_rows, gets_token, has_beams, is_complete, is_plain
 from ...seams.sampler import SamplerInFront
-from ...seams.state import StepResults
+from ...seams.state import StepResults, Stops
 from ...transfer import to_device
 from .responses import finish
 
@@ -58,7 +58,7 @@ class MixedWidthSampler(SamplerInFront):
     def update_requests(self, state: SampleState, resources: object = None) -> None:
         results = state.host
         if not isinstance(results, StepResults):
-            self.plain.update_requests(state, resources)
+            self._update_plain(state, resources)
             return
         if state.sampler_event:
             state.sampler_event.synchronize()
@@ -67,10 +67,13 @@ class MixedWidthSampler(SamplerInFront):
             # Under pipeline parallelism an unfinished context chunk has been dropped from the batch.
             if (request := requests.get(request_id)) is not None and not is_complete(request):
                 self._end_with_error(request, message)
+        for request_id, logits in results.context_logits.items():
+            if not self._samples_here and not is_complete(requests[request_id]):
+                _replace_context_logits(requests[request_id], logits)
         if results.beams is not None:
             self._update_beams([requests[request_id] for request_id in results.beam_ids], results.beams)
         if results.plain is not None:
-            self.plain.update_requests(shapes.part_of_state(state, is_plain, results.plain), resources)
+            self._update_plain(shapes.part_of_state(state, is_plain, results.plain), resources)
 
     def beam_width(self, requests: Sequence[Request]) -> int:
         """The greatest width in the pass."""
@@ -79,6 +82,12 @@ class MixedWidthSampler(SamplerInFront):
     def get_cache_indirection(self) -> torch.Tensor | None:
         """An engine of width 1 ignores it."""
         return self._state.searcher.state.table if self._state.searcher else None
+
+    def _update_plain(self, state: SampleState, resources: object) -> None:
+        self.plain.update_requests(state, resources)
+        for request in shapes.sampled_requests(state) if self._state.stops else ():
+            if (stops := request.ext.stops) is not None and not is_complete(request):
+                _end_if_stopped(request, stops)
 
     def _holds_beams(self, batch: Batch) -> bool:
         return bool(self._state.searches) and any(map(has_beams, batch.all_requests()))
@@ -139,6 +148,19 @@ class MixedWidthSampler(SamplerInFront):
     def _end_with_error(self, request: Request, message: str) -> None:
         request.state = names.LlmRequestState.GENERATION_COMPLETE
         self._state.failed.append((request, message))
+
+
+def _end_if_stopped(request: Request, stops: Stops) -> None:
+    for position in range(request.py_orig_prompt_len + stops.seen, request.get_num_tokens(0)):
+        token, stops.seen = request.get_token(0, position), stops.seen + 1
+        if token in stops.token_ids or (stops.text is not None and stops.text.append(token)):
+            request.set_finished_reason(names.FinishReason.STOP_WORDS, 0)
+            request.state = names.LlmRequestState.GENERATION_COMPLETE
+
+
+def _replace_context_logits(request: Request, logits: torch.Tensor) -> None:
+    if stored := request.py_result._context_logits:
+        stored._storage, stored._logits_indices = logits[:, None], [(0, len(logits))]
 
 
 def _plain_part(batch: Batch) -> Batch:

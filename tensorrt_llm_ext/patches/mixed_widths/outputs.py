@@ -37,10 +37,11 @@ def logits_by_request(call: Logits) -> Iterator[Logits]:
 @PATCH.on(sample.OUTPUTS_CALLS)
 def outputs_by_request(call: Outputs) -> Iterator[Outputs]:
     contexts, generations, outputs, widest, context_tokens = call
-    if widest == 1 or not any(map(has_beams, contexts + generations)):
-        yield call
-        return
     if not any(request.py_additional_outputs for request in contexts + generations):
+        return
+    # Upstream also takes it that every request of the pass asks for outputs, and for none that is missing.
+    if widest > 1 and not any(map(has_beams, contexts + generations)):
+        yield call
         return
     all_tokens = context_tokens + sum(request.ext.width for request in generations)
     token = row = 0  # an output has a row for every token, or only for those that are sampled from
@@ -48,10 +49,11 @@ def outputs_by_request(call: Outputs) -> Iterator[Outputs]:
         is_prompt, width = index < len(contexts), request.ext.width
         tokens, rows = (request.context_chunk_size, 1) if is_prompt else (width, width)
         by_token, by_row = slice(token, token + tokens), slice(row, row + rows)
-        if own := {
-            name: outputs[name][by_token if len(outputs[name]) == all_tokens else by_row]
-            for name in request.py_additional_outputs or ()
-        }:
+        if (asked := request.py_additional_outputs) and outputs.keys() >= set(asked):
+            own = {
+                name: outputs[name][by_token if len(outputs[name]) == all_tokens else by_row]
+                for name in asked
+            }
             yield ([request], [], own, width, tokens) if is_prompt else ([], [request], own, width, 0)
         token, row = token + tokens, row + rows
 

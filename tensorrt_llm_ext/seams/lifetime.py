@@ -1,0 +1,163 @@
+"""Where an engine ends: its loop, the worker that sends its responses, and the proxy that receives them."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Protocol
+
+from . import names
+from .hooks import Hook, shape, tell, wraps
+from .source import EXECUTOR, PYEXECUTOR, Site
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+    from .engine import Executor
+    from .state import EngineState
+
+    class Queue(Protocol):
+        def put(self, item: object) -> None: ...
+
+    class Waiting(Protocol):
+        """`GenerationResult`."""
+
+        queue: Queue
+
+    class Front(Protocol):
+        """What an `LLM` submits to: a proxy, or a worker in its own process."""
+
+        ext: EngineState
+        doing_shutdown: bool
+        _results: dict[int, Waiting]
+
+    class Sender(Front, Protocol):
+        """`BaseWorker`."""
+
+        engine: object
+        result_queue: Queue | None
+        postproc_queues: list[Queue] | None
+
+    class Helper(Protocol):
+        """`AwaitResponseHelper`."""
+
+        worker: Sender
+
+        def responses_handler(self, responses: list[object]) -> None: ...
+
+    class Intracomm(Protocol):
+        rank: int
+        size: int
+
+        def Iprobe(self, *, tag: int) -> bool: ...
+        def Recv(self, buffer: bytearray, *, tag: int) -> None: ...
+        def Send(self, buffer: bytes, dest: int, tag: int) -> None: ...
+
+
+_PROXY = "executor.proxy:GenerationExecutorProxy"
+_DETECTS_HANGS = (
+    Site(f"{EXECUTOR}.shutdown", mentions=("hang_detector",)),
+    Site(f"{PYEXECUTOR}.hang_detector:HangDetector.detected", mentions=("_detected",)),
+)
+
+#: In the loop's thread: this has ended it.
+LOOP_FAILED: Hook[Callable[[Executor, BaseException], None]] = Hook(
+    needs=(
+        Site(f"{EXECUTOR}._event_loop_wrapper", mentions=("_executor_loop_cleanup",)),
+        Site(f"{EXECUTOR}.shutdown", mentions=("shutdown_event", "worker_thread")),
+    )
+)
+#: In the worker's thread that sends responses: stands for one round of that.
+SENDING: Hook[Callable[[Helper, Callable[[], object]], None]] = Hook()
+#: In the caller's process: no more responses will come.
+CLOSED: Hook[Callable[[Front], None]] = Hook()
+#: Whether it takes no more requests, which is also what the server's health route asks.
+IS_DOWN: Hook[Callable[[Front], bool]] = Hook()
+
+
+def ended(executor: Any) -> threading.Event:
+    return executor.shutdown_event
+
+
+@shape(*_DETECTS_HANGS)
+def has_hung(executor: Any) -> bool:
+    return executor.is_shutdown and executor.hang_detector.detected()
+
+
+@has_hung.otherwise()
+def _cannot_tell(executor: Any) -> bool:
+    return False
+
+
+@shape(*_DETECTS_HANGS)
+def abandon_loop(executor: Any) -> None:
+    """Lets `shutdown` return without the loop's thread, which may wait for a dead rank for ever."""
+    executor.hang_detector._detected = True
+    executor.shutdown_event.set()
+
+
+@abandon_loop.otherwise()
+def _join_another_thread(executor: Any) -> None:
+    (finished := threading.Thread()).start()
+    executor.worker_thread = finished
+    executor.shutdown_event.set()
+
+
+def fail_waiting(front: Front, message: str) -> None:
+    """Every result that is still waiting raises."""
+    while True:
+        try:
+            client_id, result = front._results.popitem()
+        except KeyError:  # several threads may be at it
+            return
+        try:
+            result.queue.put(names.ErrorResponse(client_id, message, client_id))
+        except names.EventLoopShutdownError:  # it has been queued, but nothing waits for it
+            continue
+
+
+@wraps(Site(f"{EXECUTOR}._executor_loop_cleanup", mentions=("shutdown_event",)), LOOP_FAILED)
+def _clean_up(clean_up: Callable[[], None], executor: Executor) -> None:
+    if (error := sys.exc_info()[1]) is not None:  # it is called in a `finally`
+        tell(LOOP_FAILED, executor, error)
+    clean_up()
+
+
+@wraps(Site("executor.base_worker:AwaitResponseHelper.__call__", mentions=("responses_handler",)), SENDING)
+def _send(send: Callable[..., object], helper: Helper, *args: object, **kwargs: object) -> bool:
+    (handler,) = SENDING.handlers
+    handler(helper, lambda: send(*args, **kwargs))
+    return True
+
+
+@wraps(Site(f"{_PROXY}.dispatch_result_task", mentions=("_results",)), CLOSED, plain=True)
+def _dispatch(dispatch: Callable[[], bool], proxy: Front) -> bool:
+    if not (goes_on := dispatch()):
+        tell(CLOSED, proxy)
+    return goes_on
+
+
+@wraps(Site(f"{_PROXY}.shutdown", mentions=("mpi_futures",)), CLOSED)
+@wraps(Site("executor.worker:GenerationExecutorWorker.shutdown", mentions=("doing_shutdown",)), CLOSED)
+def _shut_down(shut_down: Callable[[], None], front: Front) -> None:
+    try:
+        shut_down()
+    finally:
+        if hasattr(front, "_results"):  # `__del__` also calls it, after a failed start
+            tell(CLOSED, front)
+
+
+@wraps(Site(f"{_PROXY}.pre_shutdown", mentions=("mpi_futures", "put_noblock")), CLOSED)
+def _tell_ranks(tell_ranks: Callable[[], None], proxy: Any) -> None:
+    """Upstream tells the first rank to end only if no other has ended already."""
+    futures: list[Future[object]] = proxy.mpi_futures if proxy.workers_started else []
+    is_first_call, some_have_ended = not proxy.doing_shutdown, any(future.done() for future in futures)
+    tell_ranks()
+    if is_first_call and some_have_ended and not all(future.done() for future in futures):
+        proxy.request_queue.put_noblock(None, retry=4)
+
+
+@wraps(Site("executor.executor:GenerationExecutor.is_shutdown", mentions=("doing_shutdown",)), IS_DOWN)
+def _is_down(is_down: Callable[[], bool], front: Front) -> bool:
+    return is_down() or any(handler(front) for handler in IS_DOWN.handlers)
