@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 import json
 from collections import Counter
 from typing import TYPE_CHECKING, Any, cast
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from fastapi import FastAPI
     from starlette.types import Message
 
-    from ..seams.api import Llm, Params, Result
+    from ..seams.api import Llm, Params, Result, Server
 
 #: Holds the engine, if there is one.
 _engines: list[Llm] = []
@@ -65,9 +66,15 @@ def overlaps() -> bool:
     return not _engines[0].args.disable_overlap_scheduler and _engines[0].args.pipeline_parallel_size == 1
 
 
+def server_for(llm: Llm) -> Server:
+    """With none of its options, of which 1.2.0rc1 requires fewer."""
+    _, _, *options = inspect.signature(names.OpenAIServer).parameters.values()
+    return names.OpenAIServer(llm, "model", *(None for each in options if each.default is each.empty))
+
+
 def complete(bodies: list[dict[str, object]], llm: Llm | None = None) -> list[tuple[int, str]]:
     """The status and body that upstream's server gives each completion request. It opens no socket."""
-    server = names.OpenAIServer(llm or _engines[0], "model", None, None, None)
+    server = server_for(llm or _engines[0])
 
     async def in_turn() -> list[tuple[int, str]]:
         return [await _ask(server.app, "/v1/completions", {"model": "model", **body}) for body in bodies]
@@ -76,7 +83,7 @@ def complete(bodies: list[dict[str, object]], llm: Llm | None = None) -> list[tu
 
 
 def get(path: str, llm: Llm | None = None) -> tuple[int, str]:
-    return asyncio.run(_ask(names.OpenAIServer(llm or _engines[0], "model", None, None, None).app, path))
+    return asyncio.run(_ask(server_for(llm or _engines[0]).app, path))
 
 
 def all_reduce(ranks: int, shapes: list[tuple[int, ...]]) -> list[list[bool]]:

@@ -22,6 +22,7 @@ import torch
 import tensorrt_llm_ext
 from tensorrt_llm_ext.processors import Choice, register
 from tensorrt_llm_ext.seams.refusals import OUR_FAULT
+from tensorrt_llm_ext.verify.in_engine import server_for
 from tests.conftest import RANKS
 from tests.harness import brute_force, models, oracle
 from tests.harness.hosts import ROOT
@@ -40,10 +41,9 @@ IDS = {"prompt": PROMPT, "detokenize": False}
 @contextlib.contextmanager
 def client_of(llm):
     import uvicorn
-    from tensorrt_llm.serve.openai_server import OpenAIServer
 
     assert named_processors.ITEMS  # importing it has registered them
-    app = OpenAIServer(llm, "m", None, None, None).app
+    app = server_for(llm).app
     server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         (thread := threading.Thread(target=server.run, args=([listener],))).start()
