@@ -144,7 +144,8 @@ def _shut_down(shut_down: Callable[[], None], front: Front) -> None:
     try:
         shut_down()
     finally:
-        if hasattr(front, "_results"):  # `__del__` also calls it, after a failed start
+        # `__del__` also calls it: after a failed start, and at exit, when this module has been emptied.
+        if getattr(front, "_results", None):
             tell(CLOSED, front)
 
 
