@@ -4,6 +4,14 @@ from __future__ import annotations
 
 from ..patches.record import Finding, State
 
+#: What users call the work of these patches.
+_FEATURES = {
+    "mixed_widths": "mixed beam widths",
+    "logits_processors": "logits processors",
+    "guided_decoding": "constraints",
+    "prompt_embeds": "embedding prompts",
+}
+
 
 class Status(dict[str, Finding]):
     """Each patch's state and its reason, by the patch's name. Prints as a table."""
@@ -16,6 +24,12 @@ class Status(dict[str, Finding]):
         return "; ".join(
             f"{state.value}: {', '.join(names)}" for state in State if (names := self.named(state))
         )
+
+    def in_brief(self) -> str:
+        """The features that are on, and the patches that are off, if any."""
+        on = [words for name, words in _FEATURES.items() if self[name].state.fault_is_gone]
+        off = Status({name: finding for name, finding in self.items() if not finding.state.fault_is_gone})
+        return "; ".join(filter(None, [f"features: {', '.join(on) or 'none'}", off.summary()]))
 
     def details(self) -> str:
         """A line for each missing seam, by patch, and for each function that has changed."""

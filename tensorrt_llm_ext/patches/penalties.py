@@ -6,7 +6,7 @@ import copy
 from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
-from ..seams import envelope, serve, submit
+from ..seams import envelope, features, serve, submit
 from .record import Patch
 from .trial import Ask, Trial
 
@@ -27,6 +27,10 @@ PATCH = Patch(
 )
 
 
+class _Unsent(int):
+    """A `prompt_ignore_length` of ours, where the client sent none."""
+
+
 @PATCH.on(serve.PARAMS_READ)
 def count_only_the_answer(request: HttpRequest, params: Params) -> None:
     """As OpenAI's clients expect. The server can't tell an unsent `prompt_ignore_length` from 0."""
@@ -34,9 +38,18 @@ def count_only_the_answer(request: HttpRequest, params: Params) -> None:
 
     if params.presence_penalty or params.frequency_penalty:
         was_sent = "prompt_ignore_length" in request.model_fields_set
-        params.prompt_ignore_length = ignored_prompt_length(
-            request.prompt_ignore_length if was_sent else None
-        )
+        length = ignored_prompt_length(request.prompt_ignore_length if was_sent else None)
+        params.prompt_ignore_length = length if was_sent else _Unsent(length)
+
+
+@PATCH.on(submit.PARAMS)
+def with_the_engines_default(llm: Llm, params: Params) -> Params:
+    """An engine that keeps its own sampler gets the 0 that the server would have given it."""
+    if isinstance(length := params.prompt_ignore_length, _Unsent):
+        is_ours = features.reaches_workers(llm.args) and features.takes_our_sampler(llm.args)
+        params = copy.copy(params)
+        params.prompt_ignore_length = int(length) if is_ours else 0
+    return params
 
 
 @PATCH.on(submit.PARAMS)

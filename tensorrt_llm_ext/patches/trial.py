@@ -14,8 +14,8 @@ NARROW = {"max_batch_size": BATCH, "max_seq_len": LENGTH, "max_num_tokens": LENG
 WIDE = NARROW | {"max_beam_width": WIDTH}
 #: Not all beams fit in one pass, and prompts go in chunks.
 TIGHT = WIDE | {"max_batch_size": 6, "max_num_tokens": 32, "enable_chunked_prefill": True}
-#: In the refusals of what a model's architecture rules out.
-_RULED_OUT = ("can't be served with", "are not supported with")
+#: In the refusals of what a model's architecture, or the server before 1.3, rules out.
+_RULED_OUT = ("can't be served with", "are not supported with", "Multiple response is not supported")
 
 
 @dataclass(frozen=True)

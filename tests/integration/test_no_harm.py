@@ -299,3 +299,19 @@ def test_wrappers_rest_while_every_request_is_ordinary(trtllm_host, engines):
         passes_that_reach_a_resting_hook, [[plain], [plain, beams], [plain]]
     )
     assert (before, after) == (0, 0) and with_beams >= 5
+
+
+def ignored_prompt_lengths(llm):
+    """For a chat with a penalty: on this engine, and on one that keeps the C++ sampler."""
+    from tensorrt_llm.serve.openai_protocol import ChatCompletionRequest
+
+    request = ChatCompletionRequest(model="m", messages=[], frequency_penalty=1)
+    ours = llm._prepare_sampling_params(request.to_sampling_params())
+    with mock.patch.object(llm, "args", llm.args.model_copy(update={"sampler_type": "TRTLLMSampler"})):
+        theirs = llm._prepare_sampling_params(request.to_sampling_params())
+    return ours.prompt_ignore_length, theirs.prompt_ignore_length
+
+
+def test_the_server_skips_the_prompt_only_for_our_own_penalties(trtllm_host, engines):
+    ours, theirs = engines.get(trtllm_host).call(ignored_prompt_lengths)
+    assert ours > 1_000_000 and theirs == 0

@@ -123,10 +123,10 @@ def test_upstreams_launcher_with_a_rank_that_lacks_the_overlay_at_first(trtllm_h
     assert "rank 1 on" in refusal and "not on this node" in refusal and "rank 0" not in refusal, output
     assert f"tokens: {[oracle.expected_tokens('llama', request) for request in MIXED]}" in output
     assert "steps: 5" in output
-    # Nothing has set up logging, and each start still says the states, once.
-    lines = [line for line in output.splitlines() if "applied: worker_startup" in line]
+    # Nothing has set up logging, and each start still names the features, once.
+    lines = [line for line in output.splitlines() if "features: mixed beam widths" in line]
     assert len(lines) == 2
-    assert "not needed: single_step_greedy" in lines[0] or trtllm_host == "wheel"
+    assert lines[0].endswith("logits processors, constraints, embedding prompts")
 
 
 def pretend_another_upstream(another):

@@ -114,7 +114,7 @@ def test_a_dropped_connection_frees_its_request(notes, stream):
 
 
 def test_the_server_announces_the_patches_and_stops_when_told(notes):
-    assert "applied: worker_startup" in notes["log"]
+    assert "features: mixed beam widths" in notes["log"]
     assert notes["exit status"] in (0, 1)  # click's for an interrupt
     assert "Application shutdown complete" in notes["log"]
 

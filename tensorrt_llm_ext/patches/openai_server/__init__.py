@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from ...seams import serve
 from ...seams.refusals import OUR_FAULT
 from ..record import Patch
-from ..trial import WIDTH, Failed, Trial, problem
+from ..trial import WIDTH, Failed, Skipped, Trial, problem
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -59,6 +59,8 @@ def case(trial: Trial) -> str:
     wrapped = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes", "no"]}}}
     bodies = [{**beams, "n": WIDTH + 1, "stream": True}, {**beams, "n": 2, "response_format": wrapped}]
     (refusal, reason), (status, body) = trial.complete(bodies)
+    if isinstance(skipped := problem(reason), Skipped):
+        raise skipped
     if refusal != 400 or "max_beam_width" not in reason:
         raise Failed(f"a stream of too many beams got {refusal} {reason}")
     if status != 200:
