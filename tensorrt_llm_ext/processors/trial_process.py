@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import threading
-import types
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 
@@ -18,10 +17,9 @@ def serve(connection: Connection) -> None:
     import resource
 
     sys.path[:], memory, fields = connection.recv()
-    # This folder as a package, without the `__init__` that imports torch.
-    sys.modules["_processors"] = package = types.ModuleType("_processors")
-    package.__path__ = [os.path.dirname(__file__)]
-    libraries = importlib.import_module("_processors.libraries")
+    # This program stands for its folder's package, whose own `__init__` would import torch.
+    globals()["__path__"] = [os.path.dirname(__file__)]
+    libraries = importlib.import_module(f"{__name__}.libraries")
     # A process inherits which signals are ignored or blocked.
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])

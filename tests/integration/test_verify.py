@@ -15,7 +15,7 @@ from tests.harness.processes import DEADLINE, run
 
 #: Each leaves its patch applied, and wrong.
 BREAKAGES = {
-    "penalties": ("Penalties(recipes)", "Penalties([])"),
+    "penalties": ("params._get_bad_words()", "[]"),
     "queued_aborts": (
         "@PATCH.on(schedule.CANCELLING)",
         "PATCH.on(schedule.CANCELLING)(lambda _: __import__('os').abort())",
@@ -75,7 +75,7 @@ def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path
     assert "transformers" in cases["penalties"]["detail"]
     assert "process ended" in cases["queued_aborts"]["detail"]
     assert "queued_aborts.py" in cases["queued_aborts"]["log"]
-    assert cases["openai_server"]["outcome"] == "passed"  # on a new engine, after the crash
+    assert cases["mixed_widths"]["outcome"] == "passed"  # on a new engine, after the crash
     assert "TLLM_EXT_DISABLE" in cases["postprocess_workers"]["detail"]
     assert "--tp 2" in cases["allreduce_guard"]["detail"]
     assert {"postprocess_workers", "allreduce_guard", "worker_startup"} <= named(cases, "skipped")
