@@ -15,11 +15,12 @@ from ..seams.scopes import NOTHING, Scope
 if TYPE_CHECKING:
     from ..seams.engine import Executor, Request
 
-#: Their handlers have work only for a request that `_is_ordinary` denies.
+#: Their handlers have work only for a request that `_is_ordinary` denies on that very rank. So
+#: `RESPONDING` is left out: only the last pipeline stage keeps processors, but all answer their failure.
 _HOOKS = {
     *(schedule.LAUNCHING, forward.PREPARING_ATTENTION),
     *(sample.SAMPLING, sample.LOGITS_CALLS, sample.OUTPUTS_CALLS),
-    *(respond.RESPONDING, respond.RESPONSE),
+    respond.RESPONSE,
 }
 
 #: By id, the requests that keep those wrappers awake.
