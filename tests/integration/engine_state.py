@@ -7,7 +7,7 @@ import time
 from unittest import mock
 
 import tensorrt_llm_ext
-from tests.harness import hosts, oracle
+from tests.harness import oracle
 from tests.harness.requests import sampling_params
 
 
@@ -22,14 +22,17 @@ def executor_of(llm):
 @contextlib.contextmanager
 def arriving_together(executor):
     """The loop finds all the requests that are submitted meanwhile at once."""
-    queue, items = executor.executor_request_queue.request_queue, []
-    with mock.patch.object(queue, "put", items.append):
+    waiting = executor.executor_request_queue
+    inbox, held = waiting.request_queue, []
+    with mock.patch.object(inbox, "put", held.append):
         yield
-    if hosts.before_1_3():  # its idle loop takes just one item, so that is an abort of no request
-        items.insert(0, type(items[0])(id=0, is_canceled_request=True))
-    with queue.mutex:
-        queue.queue.extend(items)
-        queue.not_empty.notify()
+    # An idle executor wakes with one request, and takes more only while it waits for a full batch.
+    with mock.patch.multiple(waiting, batch_wait_timeout_ms=1000, max_batch_size=len(held)):
+        with inbox.not_empty:
+            inbox.queue.extend(held)
+            inbox.not_empty.notify()
+        while not inbox.empty():
+            time.sleep(0.001)
 
 
 def count_of(llm, event):

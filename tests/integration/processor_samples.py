@@ -4,14 +4,14 @@ import json
 import math
 import os
 import random
-import time
 
 import torch
 
 from tensorrt_llm_ext.processors import Processor
-from tensorrt_llm_ext.seams.scopes import Swapped
 from tests.harness import models
 from tests.harness.requests import answer_of, generate, sampling_params
+
+from .engine_state import arriving_together
 
 END = 0
 
@@ -151,18 +151,8 @@ def generate_in_one_pass(llm, requests):
     executor = getattr(getattr(llm, "_executor", None), "engine", None)
     if executor is None:
         return generate(llm, requests)
-    waiting = executor.executor_request_queue
-    inbox, held = waiting.request_queue, []
-    inbox.put = held.append
-    futures = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests]
-    del inbox.put
-    # An idle executor wakes with one request, and takes more only while it waits for a full batch.
-    with Swapped(waiting, batch_wait_timeout_ms=1000, max_batch_size=len(held)):
-        with inbox.not_empty:
-            inbox.queue.extend(held)
-            inbox.not_empty.notify()
-        while not inbox.empty():
-            time.sleep(0.001)
+    with arriving_together(executor):
+        futures = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in requests]
     return [answer_of(future) for future in futures]
 
 
