@@ -47,6 +47,14 @@ def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
     check_answers_and_counters(engines.get(trtllm_host))
 
 
+def test_engines_in_one_process_count_apart(host, engines):
+    busy, idle = engines.get(host), engines.get(host, cuda_graph_config=None, max_batch_size=2)
+    before = idle.call(tensorrt_llm_ext.counters)
+    _, counts = busy.call(generate_and_count, [MIXED[0], Request([1, 2], 9)])
+    assert counts["steps.width_3"] and counts["refusals"]
+    assert idle.call(tensorrt_llm_ext.counters) == before
+
+
 def test_counters_of_the_embedded_host(engines):
     _, counts = engines.get("embedded").call(generate_and_count, [MIXED[0], Request([1, 2], 9)])
     assert counts == {"steps.width_3": 6, "refusals": 1}
