@@ -30,7 +30,7 @@ _ADDED_SINCE_1_0 = {
     "attention_sinks": "sinks",
     "chunked_prefill_buffer_batch_size": "mla_batch",
 }
-_CONTEXT, _CAUSAL = 0, 1
+_CONTEXT, _CAUSAL, _CONTEXTS_ONLY = 0, 1, 1
 _ROPE_IS_NEOX = {1: False, 2: True, 3: True, 8: True, 9: True}  # GPT-J, GPT-NeoX, LongRoPE, YaRN, mRoPE
 _MROPE, _FP8 = 9, torch.float8_e4m3fn
 _FP8_CACHE = 1 << 7  # in `quant_mode`
@@ -84,7 +84,7 @@ def attention(*args):
     else:
         for row, size in enumerate(sizes):
             graphs.launch(functools.partial(_context, call, cache, row, sum(sizes[:row]), size, lengths[row]))
-    if rows := len(types) - contexts:
+    if (rows := len(types) - contexts) and call.input_type != _CONTEXTS_ONLY:
         check(rows % call.beam_width == 0, f"{rows} generation rows do not divide by width {call.beam_width}")
         tokens = len(call.qkv) - start
         check(tokens and tokens % rows == 0, f"{tokens} generation tokens do not divide among {rows} rows")
