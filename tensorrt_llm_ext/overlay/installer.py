@@ -20,7 +20,7 @@ from ..telemetry import logger, warn_once
 from . import resting
 from .ledger import Ledger
 from .needs import modules_of, needs_of
-from .plan import VERIFY, Plan, all_patches
+from .plan import Plan, all_patches
 from .report import Status
 
 _lock = threading.RLock()
@@ -102,18 +102,13 @@ def _apply_all(tree: SourceTree) -> Status:
         if wanted.strict:
             raise RuntimeError(message)
         warn_once(message)
-    if untested := [name for name in found.named(State.APPLIED) if found[name].changed]:
-        warn_once(
-            f"tensorrt_llm_ext applies {', '.join(untested)} to a TensorRT-LLM that they have never run on, "
-            f"since TLLM_EXT_UNTESTED=1. Check the tokens with `{VERIFY}`."
-        )
     return found
 
 
 def _open_seams(patch: Patch, tree: SourceTree, forms: list[Earlier]) -> None:
     needs = needs_of(patch.name)
     used = needs.attributes.union(site.target for site in needs.sites(tree))
-    for form in (form for form in forms if used.intersection(form.stands_for)):
+    for form in (form for form in forms if not form.stands_for or used.intersection(form.stands_for)):
         vars(names).update(form.aliases)
         for target, value in form.attributes.items():
             _ledger.add(Site(target), value, tree)

@@ -22,6 +22,8 @@ _OURS = SourceTree(Path(__file__).parents[1])
 _PROTOCOLS = ("seams.api", "seams.engine")
 #: Importing it would load TensorRT-LLM.
 _SAMPLER = "seams.sampler"
+#: Members of our Protocols that upstream's Python never names: they are its bindings' or a library's.
+_NEVER_NAMED = ("add_new_tokens", "get_text_config", "model_fields_set")
 
 #: A module of ours, and a name in it. The name is None for the module itself.
 Reference = tuple[str, str | None]
@@ -83,9 +85,8 @@ def described_attributes() -> frozenset[str]:
     modules = (_OURS.parse(module) for module in _PROTOCOLS)
     classes = (node for module in modules if module for node in module.body if isinstance(node, ast.ClassDef))
     members = (name for owner in classes for member in owner.body for name in bound_by(member))
-    return frozenset(
-        name for name in members if "_" in name and not name.startswith(("__", "ext_", "model_copy"))
-    )
+    telling = (name for name in members if "_" in name and not name.startswith(("__", "ext_", "model_copy")))
+    return frozenset(telling).difference(_NEVER_NAMED)
 
 
 @functools.cache

@@ -16,9 +16,6 @@ from ..seams.source import SourceTree, has_staged_fix, known_obstacle
 from ..settings import Settings
 from .needs import needs_of
 from .report import Status
-from .tested import Comparison, record
-
-VERIFY = "python -m tensorrt_llm_ext verify --model NAME_OR_DIR"
 
 
 def all_patches() -> list[Patch]:
@@ -37,7 +34,6 @@ class Plan:
     def __init__(self, tree: SourceTree, patches: Sequence[Patch], settings: Settings) -> None:
         self._tree, self._settings = tree, settings
         self._patches = {patch.name: patch for patch in patches}
-        self._comparison = Comparison(tree)
         if unknown := settings.disable.difference(self._patches):
             # A misspelt name would leave on what the operator meant to switch off.
             raise ValueError(
@@ -68,8 +64,9 @@ class Plan:
         failed = {
             site.target for each in needs for site in each.sites(self._tree) if not self._tree.has(site)
         }
-        failed.update(*(self._comparison.missing_attributes(each.attributes) for each in needs))
-        return [form for form in FORMS if form.stands_for[0] in failed and all(map(self._tree.has, form.has))]
+        failed.update(*(each.attributes - self._tree.words for each in needs))
+        wanted = (form for form in FORMS if failed.issuperset(form.stands_for[:1]))
+        return [form for form in wanted if all(map(self._tree.has, form.has))]
 
     def _probe(self, patch: Patch) -> Finding | None:
         if has_staged_fix(self._tree, patch.name):
@@ -91,7 +88,7 @@ class Plan:
         sites = needs.sites(self._tree)
         mismatches = (self._tree.mismatch(site) for site in sites if site.target not in excused)
         missing = tuple(dict.fromkeys(filter(None, mismatches)))
-        if unnamed := self._comparison.missing_attributes(needs.attributes - excused):
+        if unnamed := sorted(needs.attributes - excused - self._tree.words):
             missing += (f"nothing is named {', '.join(unnamed)}",)
         for name in patch.requires:
             if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):
@@ -102,12 +99,4 @@ class Plan:
         if missing:
             obstacle = patch.can_change_tokens and known_obstacle(self._tree)
             return Finding(State.UNSUPPORTED, obstacle or "; ".join(missing), missing)
-        if not patch.can_change_tokens or not (changed := self._comparison.changed_functions(sites)):
-            return Finding(State.APPLIED)
-        shown = [target.partition(":")[2] for target in changed[:2]]
-        functions = ", ".join(shown) + (f" and {len(changed) - 2} more" if len(changed) > 2 else "")
-        difference = f"untested: changed since {record()['version']}: {functions}"
-        if self._settings.untested:
-            return Finding(State.APPLIED, difference, changed=tuple(changed))
-        advice = f"set TLLM_EXT_UNTESTED=1 to apply it, and check the tokens with `{VERIFY}`"
-        return Finding(State.UNSUPPORTED, f"{difference}; {advice}", changed=tuple(changed))
+        return Finding(State.APPLIED)

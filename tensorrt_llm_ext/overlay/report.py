@@ -32,11 +32,9 @@ class Status(dict[str, Finding]):
         return "; ".join(filter(None, [f"features: {', '.join(on) or 'none'}", off.summary()]))
 
     def details(self) -> str:
-        """A line for each missing seam, by patch, and for each function that has changed."""
+        """A line for each missing seam, by patch."""
         lines = [f"{name}: {seam}" for name, finding in self.items() for seam in finding.missing]
-        changed = sorted({target for finding in self.values() for target in finding.changed})
-        sections = {"Missing seams:": lines, "Functions that differ from the tested version:": changed}
-        return "\n\n".join("\n  ".join([title, *rows]) for title, rows in sections.items() if rows)
+        return "\n  ".join(["Missing seams:", *lines]) if lines else ""
 
     def __str__(self) -> str:
         rows = [("patch", "state", "reason")]

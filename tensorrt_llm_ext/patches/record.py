@@ -33,8 +33,6 @@ class Finding:
     reason: str = ""
     #: Each site or name that the source lacks.
     missing: tuple[str, ...] = ()
-    #: Each function that differs from the one that the patch has run with.
-    changed: tuple[str, ...] = ()
 
 
 @dataclass

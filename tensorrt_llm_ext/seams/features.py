@@ -39,6 +39,8 @@ def unserved_feature(llm_args: LlmArgs) -> str | None:
 
 def what_bars_beams(engine: ModelEngine, cache: Cache) -> str | None:
     """Names the part of the engine in which a beam could not inherit its parent's history."""
+    if getattr(engine.model.model_config, "is_encoder_decoder", False):
+        return "an encoder-decoder model"
     if (
         engine.attn_backend.Metadata is not names.TrtllmAttentionMetadata
     ):  # the others' tables are on the host

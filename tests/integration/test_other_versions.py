@@ -28,30 +28,6 @@ def altered(monkeypatch):
         yield use
 
 
-def tokens_from_the_first_slots(folder):
-    """All the same to upstream, and every name stays; but a row's token is no longer read from its slot."""
-    copy = sources.Copy(folder)
-    slots = "self.get_max_num_sequences()"
-    pair = (r"(previous_batch_indices\.append\(request\.py_batch_idx)\)", rf"\1 % {slots})")
-    copy.replace(sources.EXECUTOR + "model_engine.py", pair)
-    return copy
-
-
-def test_a_seam_with_a_new_meaning_leaves_upstream_as_it_was(altered, capsys):
-    pool = altered(tokens_from_the_first_slots)
-    arguments = {"max_beam_width": 4, "sampler_type": "TorchSampler", "cuda_graph_config": None}
-    full, narrow = pool.get("source", env={"TLLM_EXT_UNTESTED": "0"}, **arguments).generate(MIXED[:3:2])
-    assert sorted(full.tokens) == sorted(oracle.expected_tokens("llama", MIXED[0]))
-    assert "is not equal to max_beam_width" in narrow.error
-    warning = capsys.readouterr().out
-    assert "TLLM_EXT_UNTESTED=1" in warning
-    assert "tensorrt_llm_ext verify" in warning
-
-    # What the gate kept away.
-    (narrow,) = pool.get("source", env=UNTESTED, **arguments).generate(MIXED[2:3])
-    assert narrow.tokens != oracle.expected_tokens("llama", MIXED[2])
-
-
 def note_the_shape(request_id, logits, *_):
     raise ValueError(f"shape {list(logits.shape)}")
 

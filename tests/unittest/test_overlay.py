@@ -14,7 +14,6 @@ import pytest
 from tensorrt_llm_ext import settings, telemetry
 from tensorrt_llm_ext.overlay import installer, ledger, plan
 from tensorrt_llm_ext.overlay.needs import Needs
-from tensorrt_llm_ext.overlay.tested import Comparison
 from tensorrt_llm_ext.patches.record import Finding, Patch, State
 from tensorrt_llm_ext.seams import state
 from tensorrt_llm_ext.seams.hooks import Hook, wraps
@@ -226,17 +225,6 @@ def test_a_misspelt_name_in_disable_is_an_error(overlay, monkeypatch):
     monkeypatch.setenv("TLLM_EXT_DISABLE", "duoble")
     with pytest.raises(ValueError, match=r"no such patch: duoble.*double"):
         overlay(doubling())
-
-
-def test_an_untested_patch_applies_only_on_request_and_then_warns(overlay, monkeypatch, caplog):
-    monkeypatch.setattr(Comparison, "changed_functions", lambda *_: ["engine:Engine.add"])
-    assert overlay(doubling(can_change_tokens=True))().add(1, 2) == 3
-    assert "TLLM_EXT_UNTESTED=1" in caplog.text
-    installer.uninstall()
-    monkeypatch.setenv("TLLM_EXT_UNTESTED", "1")
-    assert overlay(doubling(can_change_tokens=True))().add(1, 2) == 6
-    assert "never run on" in caplog.messages[-1]
-    assert "verify" in caplog.messages[-1]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What the probes and fingerprints make of altered copies of upstream's source. Nothing here imports it."""
+"""What the probes make of altered copies of upstream's source. Nothing here imports it."""
 
 import ast
 import subprocess
@@ -6,10 +6,8 @@ import sys
 
 import pytest
 
-from scripts.record_upstream import make_record
 from tensorrt_llm_ext.overlay.needs import needs_of
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
-from tensorrt_llm_ext.overlay.tested import fingerprint, record
 from tensorrt_llm_ext.patches.record import State
 from tensorrt_llm_ext.seams.source import SourceTree
 from tensorrt_llm_ext.settings import Settings
@@ -18,7 +16,6 @@ from tests.harness.sources import EXECUTOR
 
 needs_source = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
 NAMES = [patch.name for patch in all_patches()]
-LARGE = [patch.name for patch in all_patches() if patch.can_change_tokens]
 _parsed = {}
 
 
@@ -49,15 +46,6 @@ def copy(tmp_path):
     return sources.Copy(tmp_path)
 
 
-@needs_source
-def test_the_record_has_all_that_the_patches_use_of_upstream():
-    derived, stored = make_record(Tree(hosts.source_root() / "tensorrt_llm")), record()
-    unrecorded = [
-        t for t, (now,) in derived["functions"].items() if now not in stored["functions"].get(t, ())
-    ]
-    assert not unrecorded and derived["unseen"] == stored["unseen"], "run scripts/record_upstream.py"
-
-
 def test_a_patch_needs_what_its_own_code_reaches_and_no_more():
     sampler, guard = needs_of("beam_sampler"), needs_of("allreduce_guard")
     assert {"py_seq_slot", "cum_log_probs"} <= sampler.attributes - guard.attributes
@@ -77,35 +65,6 @@ def test_another_number_and_harmless_edits_change_nothing(copy):
     )
     found = status(copy)
     assert set(found.named(State.APPLIED)) == set(NAMES) - {"single_step_greedy"}
-    assert not any(finding.changed for finding in found.values())
-
-
-@needs_source
-@pytest.mark.parametrize(
-    ("file", "pattern", "replacement", "function"),
-    [
-        ("model_engine.py", r"(beam_width = self\.)(max_beam_width)", r"\1llm_args.\2", "_prepare_tp_inputs"),
-        (
-            "py_executor.py",
-            r"int\((req\.py_batch_idx) is not None\)",
-            r"int(\1 is None)",
-            "_executor_loop_overlap",
-        ),
-        ("cuda_graph_runner.py", r"batch_size = key\[0\]", "batch_size = key[-4]", "capture"),
-        ("scheduler.py", r"\Z", "\ndef reorder(request):\n    request.py_seq_slot += 1\n", "reorder"),
-    ],
-    ids=["wrapped", "relied_on", "key", "new"],
-)
-def test_a_function_that_keeps_its_shape_but_not_its_meaning_is_untested(
-    copy, file, pattern, replacement, function
-):
-    copy.replace(EXECUTOR + file, (pattern, replacement))
-    found = status(copy)
-    assert found.named(State.UNSUPPORTED) == LARGE
-    assert any(target.endswith(function) for target in found["skipped_steps"].changed)
-    assert "TLLM_EXT_UNTESTED=1" in found["skipped_steps"].reason
-    assert "verify" in found["skipped_steps"].reason
-    assert not status(copy, untested=True).named(State.UNSUPPORTED)
 
 
 @needs_source
@@ -128,16 +87,15 @@ def test_a_renamed_name_is_unsupported_whatever_the_user_allows(copy, name, patc
 
 
 @needs_source
-def test_the_august_2026_layout_attaches_on_request(tmp_path):
+def test_the_august_2026_layout_attaches(tmp_path):
     copy = sources.august_2026(tmp_path)
     copy.replace(
         EXECUTOR + "sampler/sampler.py",
         (r"^class SampleStateTorch\(.*\n", r"\g<0>    single_step_greedy: bool\n"),
     )
     found = status(copy)
-    assert set(found.named(State.APPLIED)) == set(NAMES) - set(LARGE)
     assert not any(finding.missing for finding in found.values())
-    assert status(copy, untested=True).named(State.APPLIED) == NAMES
+    assert found.named(State.APPLIED) == NAMES
     copy.replace(
         EXECUTOR + "py_executor.py",
         (r"^    def _schedule\(", "    def _wait_for_model_engine_input_copy(self): ...\n\n\\g<0>"),
@@ -227,18 +185,6 @@ def test_status_refuses_a_folder_that_is_not_the_source(tmp_path):
     done = status_command("--source", tmp_path)
     assert (done.returncode, done.stdout) == (1, "")
     assert "is not TensorRT-LLM's source" in done.stderr
-
-
-def test_a_fingerprint_is_the_same_under_every_python():
-    source = """
-@decorated
-async def f(a, /, b: int = 1, *c, d=u"x", **e) -> None:
-    '''Words.'''
-    with g() as h:
-        return [f"{a!r:>{b}} and {c}" for i in h[1:, 2] if (j := i) is not None], lambda: ..., -1.5, b"k"
-"""
-    assert fingerprint(ast.parse(source).body[0]) == "e970aead3ec2"
-    assert fingerprint(ast.parse(source.replace("is not", "is")).body[0]) != "e970aead3ec2"
 
 
 @needs_source
