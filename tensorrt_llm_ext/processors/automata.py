@@ -112,6 +112,8 @@ class StateMachine(Recipe):
     The answer may end in the states of `accept`, by default those that have no transitions.
     """
 
+    can_finish = True
+
     def __init__(
         self,
         transitions: Mapping[Hashable, Mapping[int, Hashable]],

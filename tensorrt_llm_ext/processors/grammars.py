@@ -20,6 +20,8 @@ _LARK_RULE = re.compile(r"^[ \t]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
 class Constraint(Recipe):
     """It is compiled at submit, and travels to the engine's ranks with the result."""
 
+    can_finish = True
+
     def __init__(self, spec: Spec) -> None:
         if not isinstance(spec.text, str):
             raise TypeError(f"a pattern or grammar must be a string, got {type(spec.text).__name__}")

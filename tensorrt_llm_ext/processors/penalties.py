@@ -100,6 +100,7 @@ class BadWords(Ban):
 class Repetition(Recipe):
     name = "repetition_penalty"
     scores = Scores.LOG_PROBS
+    is_mild = True
     penalty: float
 
     def bind(self, context: Context) -> Rule:
@@ -125,6 +126,7 @@ class _Repeating(Rule):
 class Occurrence(Recipe):
     name = "presence_penalty/frequency_penalty"
     scores = Scores.LOG_PROBS
+    is_mild = True
     presence: float
     frequency: float
     ignored_prompt_length: int
@@ -207,9 +209,13 @@ class _NotRepeating(Rule):
 class MinTokens(Recipe):
     name = "min_tokens"
     scores = Scores.LOG_PROBS
+    is_mild = True
     count: int
     #: Whether a row with nothing but ending tokens left keeps them.
     gives_way: bool = False
+
+    def giving_way(self) -> Recipe:
+        return MinTokens(self.count, gives_way=True)
 
     def bind(self, context: Context) -> Rule:
         rule = _NotEndingByChoice if self.gives_way else _NotEnding

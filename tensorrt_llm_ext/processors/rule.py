@@ -90,6 +90,10 @@ class Recipe(abc.ABC):
     scores = Scores.LOGITS
     #: Whether it runs the user's code, which may raise, write anything, or differ from rank to rank.
     runs_user_code = False
+    #: Whether it only shifts scores or holds back the end.
+    is_mild = False
+    #: Whether it can declare a text complete.
+    can_finish = False
 
     @property
     def name(self) -> str:
@@ -99,6 +103,18 @@ class Recipe(abc.ABC):
     def tokenized(self, tokenizer: Any) -> Recipe:
         """An equal recipe with token ids in place of text. Called at submit, off the engine's loop."""
         return self
+
+    def loaded(self, tokenizer: Any, shows_special_tokens: bool, has_last_word: bool = True) -> Recipe:
+        """An equal recipe that is ready in this process. It has the last word if only mild ones follow."""
+        return self
+
+    def by_reference(self) -> Recipe:
+        """An equal recipe that pickles its large parts by reference, for workers on this machine."""
+        return self
+
+    def giving_way(self) -> Recipe | None:
+        """What runs last in its place, in a plan that can finish a text. None if it stays as it is."""
+        return None
 
     @abc.abstractmethod
     def bind(self, context: Context) -> Rule: ...
