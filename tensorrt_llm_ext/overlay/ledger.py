@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import importlib
+import inspect
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import MethodType, ModuleType
 
 import wrapt
 
 from ..seams.hooks import Wrapping
 from ..seams.serve import LOADED_ON_DEMAND
 from ..seams.source import UPSTREAM, Site, SourceTree
-from . import resting
 
 #: Given a class or a module, and a list that is emptied to switch the result off.
 Replace = Callable[[object, list[bool]], object]
@@ -26,13 +26,13 @@ class Ledger:
 
     def wrap(self, wrapping: Wrapping, tree: SourceTree) -> None:
         """Does nothing where the function has its wrapper already."""
-        wrap = _wrap_resting if resting.may_rest(wrapping) else _wrap_plainly if wrapping.plain else _wrap
-        name = wrapping.site.path[-1]
-        self._set(
-            wrapping.site,
-            tree.home(wrapping.site),
-            lambda owner, enabled: wrap(wrapping.wrapper, vars(owner)[name], enabled),
-        )
+
+        def replace(owner: object, enabled: list[bool]) -> object:
+            original = vars(owner)[wrapping.site.path[-1]]
+            wrap = _wrap_method if _is_ordinary_method(owner, original) else _wrap
+            return (_wrap_plainly if wrapping.plain else wrap)(wrapping.wrapper, original, enabled)
+
+        self._set(wrapping.site, tree.home(wrapping.site), replace)
 
     def add(self, site: Site, value: object, tree: SourceTree) -> None:
         """Gives a class a member that it lacks."""
@@ -100,16 +100,20 @@ def _wrap_plainly(
     return call
 
 
-def _wrap_resting(
+def _wrap_method(
     wrapper: Callable[..., object], method: Callable[..., object], enabled: list[bool]
 ) -> object:
-    """A plain function, which hands a call on in a third of a proxy's time."""
-    awake = resting.awake
+    """Takes half the time of a proxy, which shows in a step that is bound by the host."""
 
     @functools.wraps(method)
-    def call(instance: object, *args: object, **kwargs: object) -> object:
-        if awake and enabled:
-            return wrapper(functools.partial(method, instance), instance, *args, **kwargs)
+    def call(instance: object, /, *args: object, **kwargs: object) -> object:
+        if enabled:
+            return wrapper(MethodType(method, instance), instance, *args, **kwargs)
         return method(instance, *args, **kwargs)
 
     return call
+
+
+def _is_ordinary_method(owner: object, member: object) -> bool:
+    is_async = inspect.iscoroutinefunction(member) or inspect.isasyncgenfunction(member)
+    return isinstance(owner, type) and inspect.isfunction(member) and not is_async

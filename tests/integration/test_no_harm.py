@@ -276,31 +276,6 @@ def test_every_patch_attaches_and_uninstall_restores_upstream(trtllm_host, engin
     assert left == []
 
 
-def passes_that_reach_a_resting_hook(llm, batches):
-    import gc
-
-    from tensorrt_llm_ext.seams.schedule import LAUNCHING
-
-    found = []
-    for batch in batches:
-        generate(llm, [Request([1], max_tokens=3)])  # the loop holds its last batch until other work comes
-        gc.collect()
-        with mock.patch.object(LAUNCHING, "handlers", (*LAUNCHING.handlers, handler := mock.Mock())):
-            generate(llm, batch)
-        found.append(handler.call_count)
-        handler.reset_mock()
-    return found
-
-
-def test_wrappers_rest_while_every_request_is_ordinary(trtllm_host, engines):
-    plain, beams = (Request(models.prompt(1), width, max_tokens=5, ignore_eos=True) for width in (1, 2))
-    engine = engines.get(trtllm_host, env={"TLLM_EXT_CHECK": "0"}, cuda_graph_config=None)
-    before, with_beams, after = engine.call(
-        passes_that_reach_a_resting_hook, [[plain], [plain, beams], [plain]]
-    )
-    assert (before, after) == (0, 0) and with_beams >= 5
-
-
 def ignored_prompt_lengths(llm):
     """For a chat with a penalty: on this engine, and on one that keeps the C++ sampler."""
     from tensorrt_llm.serve.openai_protocol import ChatCompletionRequest
