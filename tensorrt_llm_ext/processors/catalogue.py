@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,9 @@ class Catalogue:
     removed. Each is immutable and named by its digest, and a changed catalogue shares the large ones.
     """
 
+    #: The layers that stay out of its pickle.
+    references: Sequence[Reference[Any]] = ()
+
     def __init__(self, layers: tuple[Automaton, ...] = (), size: int = 0) -> None:
         self.layers = layers
         self.size = size
@@ -51,6 +54,10 @@ class Catalogue:
             return self
         layer = trie(Entries.of(sequences, sign))
         return Catalogue((*self._merged_layers, layer), self.size + int(layer.ends.sum()))
+
+    def merged(self) -> Catalogue:
+        """The same, with the merging done that its next change would otherwise pay for."""
+        return Catalogue(self._merged_layers, self.size)
 
     @functools.cached_property
     def _merged_layers(self) -> tuple[Automaton, ...]:
@@ -75,7 +82,7 @@ class Catalogue:
         return max(+uses, default=-1)
 
     def by_reference(self) -> Catalogue:
-        """The same, but its large layers stay out of its pickle. For the ranks of this machine."""
+        """The same, but its large layers stay out of its pickle."""
         return _Referring(tuple(layer.reference() or layer for layer in self.layers), self.size)
 
     def __reduce__(self) -> tuple[type[Catalogue], tuple[object, int]]:
@@ -85,6 +92,7 @@ class Catalogue:
 class _Referring(Catalogue):
     def __init__(self, parts: tuple[Automaton | Reference[Automaton], ...], size: int) -> None:
         self._parts, self.size = parts, size
+        self.references = [part for part in parts if isinstance(part, Reference)]
 
     @functools.cached_property
     def layers(self) -> tuple[Automaton, ...]:  # type: ignore[override]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .automata import Walking
 from .catalogue import Catalogue
 from .rule import Context, Recipe, Rule, Scores
+from .sharing import Reference
 from .token_ids import encode, texts_and_sequences
 
 
@@ -60,10 +61,12 @@ class Choice(Recipe):
             self.catalogue = self.catalogue.changed(sequences, sign)
         return self
 
-    def tokenized(self, tokenizer: Any) -> Choice:
+    def tokenized(self, tokenizer: Any, if_empty: str = "") -> Choice:
         done = self._with_tokens(tokenizer) if self._waiting else self
         if not done.catalogue.size:
-            raise ValueError("Choice needs at least one entry, and `without` has removed them all")
+            raise ValueError(
+                if_empty or "Choice needs at least one entry, and `without` has removed them all"
+            )
         return done
 
     def _with_tokens(self, tokenizer: object) -> Choice:
@@ -91,6 +94,10 @@ class Choice(Recipe):
         twin = copy.copy(self)
         twin.catalogue = self.catalogue.by_reference()
         return twin
+
+    @property
+    def references(self) -> Sequence[Reference[Any]]:
+        return self.catalogue.references
 
     def __copy__(self) -> Choice:
         twin = object.__new__(type(self))

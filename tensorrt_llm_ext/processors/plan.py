@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from .grammars import Constraint, guide
 from .penalties import MinTokens, Occurrence, Repetition, penalties
 from .protocol import Processor, UserProcessor
 from .rule import Recipe, Scores
+from .sharing import Shared
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ def make_plan(params: Any, tokenizer: Any) -> Plan | None:
     own = [as_recipe(entry).tokenized(tokenizer) for entry in listed(params.logits_processor)]
     for recipe in own:
         if isinstance(recipe, UserProcessor):
-            pickled(recipe)
+            pickled(recipe, _WithoutShared)  # so that what runs here runs on TensorRT-LLM too
     fields = [recipe.tokenized(tokenizer) for recipe in penalties(params)]
     return assemble(params, tokenizer, own, fields, guide(params.guided_decoding))
 
@@ -79,9 +81,15 @@ def endings(params: Any) -> tuple[int | None, tuple[int, ...]]:
     return ids[0] if ids else None, () if params.ignore_eos else ids
 
 
-def pickled(recipe: Recipe) -> bytes:
+class _WithoutShared(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        return (Shared, (None,)) if isinstance(value, Shared) else NotImplemented
+
+
+def pickled(recipe: Recipe, pickler: type[pickle.Pickler] = pickle.Pickler) -> bytes:
     try:
-        return pickle.dumps(recipe)
+        pickler(file := io.BytesIO()).dump(recipe)
+        return file.getvalue()
     except Exception as error:
         raise ValueError(
             f"logits processor {recipe.name} can't be pickled, which it must be to reach the workers: {error}"

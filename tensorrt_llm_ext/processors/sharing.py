@@ -1,13 +1,13 @@
 """Large objects that requests refer to, rather than carry.
 
 The caller's process writes one into an anonymous file in memory, which the ranks of its machine map. The
-file has no name to clean up: it goes with its last holder, however that process ends.
+file has no name to clean up: it goes with its last holder, however that process ends. `courier` takes it to
+the other machines.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import mmap
 import os
 import pickle
@@ -25,10 +25,11 @@ Value = TypeVar("Value")
 #: Each takes a file descriptor here, and two and a thread on a rank. Further objects travel whole.
 MAX_FILES = 128
 _ALIGNMENT = 64
+_OFFSET_BYTES = 8
 
 _referring: ContextVar[list[Reference[object]] | None] = ContextVar("referring", default=None)
 _files: weakref.WeakSet[_File] = weakref.WeakSet()
-_mappings: weakref.WeakValueDictionary[str, _Mapping] = weakref.WeakValueDictionary()
+_contents: weakref.WeakValueDictionary[str, Contents] = weakref.WeakValueDictionary()
 
 
 class Shared(Generic[Value]):
@@ -72,28 +73,31 @@ class Address(NamedTuple):
     path: str
     #: Never used twice, as a process id and a descriptor are.
     name: str
-    #: The bytes of the pickle, and of each of its arrays.
-    spans: tuple[tuple[int, int], ...]
 
 
 class Reference(Shared[Value]):
-    """Keeps the file in the process that wrote it, and the mapping in any other."""
+    """Keeps the file in the process that wrote it, and its contents in any other."""
 
     def __init__(self, address: Address, file: _File | None = None) -> None:
         self.address, self._file = address, file
-        self._mapping: _Mapping | None = None
+        self._contents: Contents | None = None
         if file is None:
             with contextlib.suppress(OSError):  # an error while unpickling would end the engine
-                self.mapped()
+                self.contents()
 
     @property
     def value(self) -> Value:
-        return cast("Value", self.mapped().value)
+        return cast("Value", self.contents().value())
 
-    def mapped(self) -> _Mapping:
+    def contents(self) -> Contents:
+        """Raises `OSError` if this process neither has them nor can map the file."""
         name = self.address.name
-        self._mapping = _mappings.get(name) or _mappings.setdefault(name, _Mapping(self.address))
-        return self._mapping
+        self._contents = _contents.get(name) or _contents.setdefault(name, Mapped(self.address))
+        return self._contents
+
+    def adopt(self, memory: memoryview) -> None:
+        """Takes a copy of the file, for all of this process's references to it."""
+        self._contents = _contents[self.address.name] = Contents(memory)
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         return Reference, (self.address,)
@@ -115,7 +119,10 @@ def publish(value: Value) -> Reference[Value] | None:
 
 
 class _File:
-    """Locked until it is closed, which is how the ranks learn that its holder has let go."""
+    """Its parts, then the pickled list of their spans, then where that list starts.
+
+    It is locked until it is closed, which is how the ranks learn that its holder has let go.
+    """
 
     def __init__(self, parts: list[memoryview]) -> None:
         import fcntl
@@ -128,31 +135,54 @@ class _File:
             for part in parts:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 spans.append((file.tell(), file.tell() + file.write(part)))
-        self.address = Address(f"/proc/{os.getpid()}/fd/{descriptor}", name, tuple(spans))
+            file.write(pickle.dumps(spans) + file.tell().to_bytes(_OFFSET_BYTES, "little"))
+        self.address = Address(f"/proc/{os.getpid()}/fd/{descriptor}", name)
         _files.add(self)
 
 
-class _Mapping:
+class Contents:
+    """The bytes of a file, and the object that they hold."""
+
+    def __init__(self, memory: memoryview) -> None:
+        self.memory = memory
+        self._loaded: list[object] = []
+        # Not `cached_property`: before Python 3.12, all of its objects would wait for a slow one.
+        self._loading = threading.Lock()
+
+    def value(self) -> object:
+        with self._loading:
+            self._loaded = self._loaded or [self._load()]
+        return self._loaded[0]
+
+    def _load(self) -> object:
+        """Its NumPy arrays lie in `memory`, so the ranks that map a file hold one copy of them."""
+        spans = pickle.loads(self.memory[int.from_bytes(self.memory[-_OFFSET_BYTES:], "little") :])
+        pickled, *arrays = (self.memory[start:stop] for start, stop in spans)
+        return pickle.loads(pickled, buffers=arrays)
+
+
+class Mapped(Contents):
     def __init__(self, address: Address) -> None:
-        self._spans = address.spans
         _check_name(address.path, address)
         self._descriptor = os.open(address.path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._descriptor)
         _check_name(f"/proc/self/fd/{self._descriptor}", address)  # it may have been closed meanwhile
-        self._memory = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY))
+        super().__init__(memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY)))
 
-    @functools.cached_property
-    def value(self) -> object:
-        """Its NumPy arrays lie in the mapping, so a machine's ranks hold one copy of them."""
-        pickled, *arrays = (self._memory[start:stop] for start, stop in self._spans)
-        value = pickle.loads(pickled, buffers=arrays)
-        threading.Thread(target=self._stay_while_held, name="shared object", daemon=True).start()
+    def _load(self) -> object:
+        value = super()._load()
+        self.stay_while_held()
         return value
 
-    def _stay_while_held(self) -> None:
+    def stay_while_held(self, then: Callable[[], None] = lambda: None) -> None:
+        """A thread keeps this object until the process that wrote the file lets go."""
         import fcntl
 
-        fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+        def wait() -> None:
+            fcntl.flock(self._descriptor, fcntl.LOCK_SH)
+            then()
+
+        threading.Thread(target=wait, name="shared object", daemon=True).start()
 
 
 def _check_name(path: str, address: Address) -> None:

@@ -155,6 +155,7 @@ class GraphRunner(Protocol):
 class Ranks(Protocol):
     """`Mapping`."""
 
+    world_size: int
     tp_size: int
     pp_size: int
 

@@ -1,13 +1,14 @@
 """What an operator gives to `serve --processors`."""
 
 import math
+import traceback
 
 import numpy as np
 
 from tensorrt_llm_ext.processors import Choice, Processor, Shared, register
 
 ITEMS = np.random.default_rng(0).integers(1, 60, (6000, 3)).tolist()
-#: How often this process has unpickled a `Table`.
+#: Each `Table` that this process has unpickled: its token, and whether the engine's loop waited for it.
 loads = []
 
 
@@ -27,7 +28,8 @@ class Table:
 
     def __setstate__(self, state):
         vars(self).update(state)
-        loads.append(int(self.tokens[0]))
+        in_loop = any(frame.name == "_event_loop_wrapper" for frame in traceback.extract_stack())
+        loads.append((int(self.tokens[0]), in_loop))
 
 
 class FromTable(Processor):

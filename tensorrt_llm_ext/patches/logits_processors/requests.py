@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import pickle
+import threading
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
+
+import torch
 
 from ...processors import sharing
 from ...processors.callables import UpstreamCallable
 from ...processors.choice import Choice
+from ...processors.courier import Courier, Ranks
 from ...processors.plan import as_recipe, assemble, listed, pickled
 from ...processors.protocol import Processor
 from ...processors.rule import Context, Recipe, Rule, RuleError
-from ...seams import envelope, features, submit, workers
+from ...seams import envelope, features, lifetime, names, startup, submit, workers
 from . import PATCH
 
 if TYPE_CHECKING:
     from ...seams.api import Llm, Params, Session, Submission
     from ...seams.engine import Executor
+    from ...seams.state import EngineState
 
-#: Those whose ranks can all map this process's files.
+#: Those whose first rank can map this process's files.
 _near_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+#: On the first of an engine's several ranks.
+_couriers: weakref.WeakKeyDictionary[EngineState, Courier] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -96,19 +102,38 @@ def packed(llm: Llm, entries: Sequence[object]) -> list[Recipe]:
 
 
 @PATCH.on(workers.RANKS_READY)
-def see_if_ranks_are_near(session: Session) -> None:
-    """Those on another machine, or in another container, get large objects with each request."""
-    if (probe := sharing.publish(None)) and workers.holds_on_every_rank(session, _can_map, probe):
+def see_if_first_rank_is_near(session: Session) -> None:
+    """One in another container gets large objects with each request."""
+    if (probe := sharing.publish(None)) and workers.holds_on_every_rank(session, _first_can_map, probe):
         _near_sessions.add(session)
     else:
         _near_sessions.discard(session)
 
 
-def _can_map(probe: sharing.Reference[None]) -> bool:
+def _first_can_map(probe: sharing.Reference[None]) -> bool:
     try:
-        return bool(probe.mapped())
+        return names.mpi_rank() > 0 or bool(probe.contents())
     except OSError:
         return False
+
+
+@PATCH.on(startup.READY)
+def start_courier(executor: Executor, tokenizer: object) -> None:
+    mapping = executor.dist.mapping
+    if mapping.world_size == 1 or (ranks := names.mpi_comm()).size == 1:
+        return
+    last_stage = range(mapping.world_size)[-mapping.world_size // mapping.pp_size :]
+    courier = Courier(cast("Ranks", ranks), last_stage, lifetime.ended(executor))
+
+    def receive(device: int) -> None:
+        torch.cuda.set_device(device)  # each thread has its own, and a second model may ask for it
+        courier.receive()
+
+    if ranks.rank == 0:
+        _couriers[executor.ext] = courier
+    elif ranks.rank in last_stage:
+        device = torch.cuda.current_device()
+        threading.Thread(target=receive, args=(device,), name="courier", daemon=True).start()
 
 
 @PATCH.on(submit.ENQUEUE)
@@ -116,6 +141,7 @@ def with_plan(executor: Executor, request: Submission) -> Submission:
     params, state = request.sampling_params, executor.ext
     if not (entries := listed(params.logits_processor)):
         return request
+    _load_ahead(executor, entries)
     if not state.served:
         has_parcels = any(isinstance(entry, Parcel) for entry in entries)
         callables = _as_callables(entries)
@@ -132,18 +158,22 @@ def with_plan(executor: Executor, request: Submission) -> Submission:
             own.append(as_recipe(entry).tokenized(tokenizer))
         else:
             others.append(entry)
-    if executor.dist.mapping.is_last_pp_rank():
-        _load_ahead(own)
     plan = assemble(params, tokenizer, own, fields, guided)
     return envelope.enclose(request, plan, logits_processor=others) if plan else request
 
 
-def _load_ahead(recipes: list[Recipe]) -> None:
-    """Unpickles shared objects in this thread, rather than in the engine's loop."""
-    for parcel in recipes:
-        for reference in parcel.references if isinstance(parcel, Parcel) else ():
-            with contextlib.suppress(Exception):  # the processor meets the same fault, and reports it
-                _ = reference.value
+def _load_ahead(executor: Executor, entries: list[object]) -> None:
+    """Has the ranks that sample load shared objects now, rather than in the engine's loop."""
+    for entry in entries:
+        for reference in getattr(entry, "references", ()):
+            if courier := _couriers.get(executor.ext):
+                courier.deliver(reference, loads_slowly=isinstance(entry, Parcel))
+            try:
+                if executor.dist.mapping.is_last_pp_rank():
+                    reference.contents().value()
+            except Exception as error:
+                cause = f"{type(error).__name__}: {error}"
+                raise ValueError(f"Rank 0 can't load a shared object: {cause}") from error
 
 
 def _as_callables(entries: list[object]) -> list[object]:
