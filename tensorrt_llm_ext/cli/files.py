@@ -48,7 +48,7 @@ def _read_text(path: str) -> str:
         raise ValueError(f"{path} is not UTF-8 text ({error}): save it as UTF-8") from None
     if "\0" in text:
         raise ValueError(f"{path} is not UTF-8 text (it holds zero bytes): save it as UTF-8")
-    return text
+    return text.replace("\n\ufeff", "\n")  # files that were joined have a byte order mark each
 
 
 def _read_npy(path: str) -> Any:

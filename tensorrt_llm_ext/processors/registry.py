@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 from .automata import StateMachine
 from .boost import Boost
@@ -18,6 +18,24 @@ from .tokens import Allow, Ban, Bias, Prefix
 
 Entry = str | Sequence[int]
 
+#: Of a client's item, in characters or token ids. A trie is built a level at a time.
+MAX_ITEM_LENGTH = 4096
+
+
+def _check_lengths(items: Sequence[Entry]) -> None:
+    longest = max((len(item) for item in items if isinstance(item, (str, list))), default=0)
+    if longest > MAX_ITEM_LENGTH:
+        raise ValueError(
+            f"an item has {longest:,} characters or token ids, and the limit is {MAX_ITEM_LENGTH:,}"
+        )
+
+
+def _choice(choices: list[Entry], renormalize: bool = True) -> Choice:
+    if not (isinstance(choices, list) and isinstance(renormalize, bool)):
+        raise TypeError("choices must be a list, and renormalize true or false")
+    _check_lengths(choices)
+    return Choice(choices, renormalize=renormalize)
+
 
 def _bias(biases: Mapping[str, float] | Sequence[float]) -> Bias:
     """JSON's keys are strings."""
@@ -27,6 +45,8 @@ def _bias(biases: Mapping[str, float] | Sequence[float]) -> Bias:
 def _state_machine(
     transitions: Mapping[str, Mapping[str, object]], start: object = None, accept: list[object] | None = None
 ) -> StateMachine:
+    if not (isinstance(transitions, Mapping) and all(isinstance(e, Mapping) for e in transitions.values())):
+        raise TypeError("transitions must be {state: {token id: next state}}")
     table: dict[Hashable, Mapping[int, Hashable]] = {
         state: {int(token): str(target) for token, target in edges.items()}
         for state, edges in transitions.items()
@@ -35,10 +55,10 @@ def _state_machine(
     return StateMachine(table, None if start is None else str(start), accepted)
 
 
-_BUILT_IN = (Allow, Ban, Boost, Choice, Grammar, JsonSchema, Prefix, Regex)
+_BUILT_IN = (Allow, Ban, Boost, Grammar, JsonSchema, Prefix, Regex)
 #: By name: what makes a processor from a request's arguments, or the processor itself.
 _named: dict[str, Callable[..., object] | Recipe] = {kind.__name__: kind for kind in _BUILT_IN}
-_named |= {"Bias": _bias, "StateMachine": _state_machine}
+_named |= {"Bias": _bias, "Choice": _choice, "StateMachine": _state_machine}
 _changeable: set[str] = set()
 _changing = threading.Lock()
 
@@ -70,7 +90,7 @@ def make(name: str, args: Mapping[str, object]) -> Recipe:
     """Raises `ValueError`, with what there is, for an unknown name or a bad argument."""
     if (entry := _named.get(name)) is None:
         listed = ", ".join(f"{known}{takes}" for known, takes in signatures().items())
-        raise ValueError(f"No logits processor is named {name!r}. There are: {listed}")
+        raise ValueError(f"No logits processor is named {name!r:.80}. There are: {listed}")
     if isinstance(entry, Recipe):
         if args:
             raise ValueError(f"The logits processor {name} takes no args, got {', '.join(args)}")
@@ -81,13 +101,20 @@ def make(name: str, args: Mapping[str, object]) -> Recipe:
         raise ValueError(f"Bad args for the logits processor {name}{_signature(entry)}: {error}") from error
 
 
+def objects() -> dict[str, Recipe]:
+    """Those that serve every request, by name."""
+    return {name: entry for name, entry in sorted(_named.items()) if isinstance(entry, Recipe)}
+
+
 def catalogues() -> dict[str, Choice]:
-    return {name: entry for name, entry in sorted(_named.items()) if isinstance(entry, Choice)}
+    return {name: entry for name, entry in objects().items() if isinstance(entry, Choice)}
 
 
 def catalogue(name: str) -> Choice:
     if not isinstance(entry := _named.get(name), Choice):
-        raise ValueError(f"No catalogue is named {name!r}. There are: {', '.join(catalogues()) or 'none'}")
+        raise ValueError(
+            f"No catalogue is named {name!r:.80}. There are: {', '.join(catalogues()) or 'none'}"
+        )
     return entry
 
 
@@ -95,11 +122,14 @@ def is_changeable(name: str) -> bool:
     return name in _changeable
 
 
-def change(name: str, add: Iterable[Entry], remove: Iterable[Entry], tokenizer: object) -> Choice:
+def change(name: str, add: Sequence[Entry], remove: Sequence[Entry], tokenizer: object) -> Choice:
     """Removes, then adds: all of it or nothing. Requests in flight keep the catalogue that they have."""
+    _check_lengths(add)
     with _changing:
-        before = catalogue(name).tokenized(tokenizer)
-        after = _named[name] = before.without(remove).including(add).tokenized(tokenizer)
+        after = catalogue(name).tokenized(tokenizer).without(remove).including(add)
+        after = after.tokenized(tokenizer, f"The change would leave the catalogue {name} with no item")
+        after.catalogue = after.catalogue.merged()  # or the next request with exclusions would wait for it
+        _named[name] = after
     return after
 
 

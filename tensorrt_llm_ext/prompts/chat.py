@@ -22,7 +22,7 @@ def chat_prompt(
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # TensorRT-LLM wraps the one of Hugging Face
     if tokenizer is None:
         raise ValueError("chat_prompt needs a tokenizer with a chat template, and got None")
-    marks = _Marks(token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
+    marks = _Marks(tokenizer)
     options = {
         "add_generation_prompt": not template_options.get("continue_final_message"),
         **template_options,
@@ -41,12 +41,25 @@ def chat_prompt(
     return MixedPrompt(tuple(parts))
 
 
+def as_plain_texts(tokenizer: Any, texts: Iterable[str]) -> list[str | list[int]]:
+    """Each as it is, or if it spells a special token, as the ids of ordinary tokens."""
+    marks = _Marks(tokenizer)
+
+    def plain(text: str) -> str | list[int]:
+        opening, *rest = marks.pattern.split(str(marks.escaped(text)))[::2]
+        ids = [token for piece in rest for token in _continuation(tokenizer, piece)]
+        return tokenizer.encode(opening, add_special_tokens=False) + ids if rest else text
+
+    return list(map(plain, texts))
+
+
 class _Marks:
     """Marks the places where the rendered text is cut: at each part that is not text, with its index, and
     after the first character of what would be read as a special token. No client can guess a mark.
     """
 
-    def __init__(self, special_tokens: Iterable[str]) -> None:
+    def __init__(self, tokenizer: Any) -> None:
+        special_tokens = (token.content for token in tokenizer.added_tokens_decoder.values() if token.special)
         self._secret = uuid.uuid4().hex
         self._special = re.compile(f"(?={'|'.join(map(re.escape, special_tokens)) or '(?!)'}).", re.DOTALL)
         self.pattern = re.compile(f"x{self._secret}([0-9]*)x")

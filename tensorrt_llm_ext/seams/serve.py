@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import importlib
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .hooks import Hook, tell, wraps
 from .source import UPSTREAM, Site
@@ -24,6 +26,9 @@ if TYPE_CHECKING:
 LOADED_ON_DEMAND = "serve."
 _SERVER, _PROTOCOL = "serve.openai_server:OpenAIServer", "serve.openai_protocol"
 _GENERATING_PATHS = ("/v1/completions", "/v1/chat/completions")
+_threads = ThreadPoolExecutor(thread_name_prefix="request reader")
+
+Value = TypeVar("Value")
 
 #: Before its routes exist.
 ADDING_ROUTES: Hook[Callable[[Server], None]] = Hook()
@@ -39,6 +44,11 @@ ANSWERING: Hook[Callable[[Server, Body, Callable[[], Awaitable[Response]]], Awai
 #: Within that route: the prompt to submit, and the formatter of its result.
 PROMPT_READ: Hook[Callable[[object], object]] = Hook()
 FORMATTER: Hook[Callable[[Formatter], Formatter]] = Hook()
+
+
+def in_thread(work: Callable[..., Value], *args: object) -> Awaitable[Value]:
+    """For work whose cost a client chooses. Upstream tokenizes plain prompts in asyncio's own threads."""
+    return asyncio.get_running_loop().run_in_executor(_threads, work, *args)
 
 
 def prometheus_page(server: Server) -> Mount | None:

@@ -11,6 +11,7 @@ import runpy
 import socket
 import threading
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -20,7 +21,7 @@ import safetensors.torch
 import torch
 
 import tensorrt_llm_ext
-from tensorrt_llm_ext.processors import Choice, register
+from tensorrt_llm_ext.processors import Choice, register, registry
 from tensorrt_llm_ext.seams.refusals import OUR_FAULT
 from tensorrt_llm_ext.verify.in_engine import server_for
 from tests.conftest import RANKS
@@ -150,12 +151,15 @@ def test_a_catalogue_ranks_by_the_sum_and_not_by_the_mean(engines, trtllm_host):
 
 
 def change_catalogues(llm):
-    register(name := uuid.uuid4().hex, Choice(["red hat", "blue hat"]), changeable=True)
+    register(name := f"shop/{uuid.uuid4().hex}", Choice(["red hat", "blue hat"]), changeable=True)
     changes = [
         (name, {"add": ["the fox", "the dog"], "remove": ["red hat"]}),
         (name, {"remove": ["blue hat", "the fox", "the dog"]}),
         (name, {"add": ["a cat", [400]]}),
         (name, {"add": "a cat"}),
+        (name, {"add": ["a cat", ""]}),
+        (name, {"add": [[1] * 4097]}),
+        (name, {"delete": ["blue hat"]}),
         ("items", {"add": ["a cat"]}),
         ("nothing", {}),
     ]
@@ -173,7 +177,13 @@ def change_catalogues(llm):
 def test_a_catalogue_changes_whole_or_not_at_all(engine):
     (size, *refusals), choices = engine.call(change_catalogues)
     assert size == 3 and sorted(column(choices)) == ["blue hat", "the dog", "the fox"]
-    causes = ["400 .*removed them all", "400 .*vocabulary of 400", "400 add", "403 .*--allow", "400 .*items"]
+    causes = ["400 .*with no item", "400 .*vocabulary of 400", "400 add", "400 add.1: .*at least 1"]
+    causes += [
+        "400 .*the limit is 4,096",
+        "400 .*'delete'. There are: add, remove",
+        "403 .*--allow",
+        "400 .*items",
+    ]
     assert all(map(re.match, causes, refusals)), refusals
 
 
@@ -245,7 +255,22 @@ def test_a_bad_field_gets_400_and_the_cause(engine):
         ({"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}}, "not both"),
         ({"allowed_token_ids": [400]}, "vocabulary of 400"),
         ({"bad_words": "no"}, "bad_words"),
-        ({"bad_words": ["x" * 2**21]}, "the limit is 2,097,152"),
+        ({"bad_words": [" "]}, "bad_words.0: .*white space"),
+        ({"bad_words": ["x" * 256] * 256}, "the limit is 65,536"),
+        (named("Ban", banned=[1] * 2**17), "the limit is 262,144"),
+        ({"structured_outputs": {"regex": "x" * 2**21}}, "the limit is 2,097,152"),
+        ({"structured_outputs": {"choice": ["x" * 4097]}}, "at most 4096"),
+        (named("Choice", choices=[[1] * 4097]), "the limit is 4,096"),
+        (named("Choice", choices=["a"], renormalize="false"), "true or false"),
+        (named("StateMachine", transitions=[]), "must be {state"),
+        ({"structured_outputs": {"json": "[1]"}}, "must be an object"),
+        ({"structured_outputs": {"ebnf": "a"}}, "no key 'ebnf'. There are: choice, regex, json,"),
+        ({"catalogue": {"name": "items", "exclude": [1] * 9}}, "^catalogue.exclude.0: an item must[^;]*$"),
+        ({"allowed_token_ids": [-1] * 9}, "^allowed_token_ids.0: [^;]*$"),
+        (
+            {"catalogue": {"name": "items", "exclude": named_processors.ITEMS}},
+            "leaves none of the 5,9.. items",
+        ),
         ({"beam_width_array": [2]}, "needs use_beam_search"),
         ({"beam_width_array": [9], "use_beam_search": True}, "max_beam_width"),
         ({"prompt_embeds": encoded(rows)}, "the place of prompt"),
@@ -258,6 +283,75 @@ def test_a_bad_field_gets_400_and_the_cause(engine):
         assert status == 400 and re.search(cause, message), message
 
 
+def test_odd_requests_are_served(engines, trtllm_host):
+    nulls = {"catalogue": {"name": "items", "exclude": None, "renormalize": None}, "prompt_embeds": None}
+    strangers = {"catalogue": {"name": "items", "exclude": ["", [], [999]]}}
+    special = {"structured_outputs": {"choice": ["a<|end|>b"], "json": None}, "max_tokens": 12}
+    bodies = [{"catalogue": "items"}, nulls, strangers, special, {"prompt_embeds": "AAAA"}]
+    asks = [("chat", False, BEAMS | body) for body in bodies]
+    plain, *same, text, refusal = engines.get(trtllm_host).call(ask_all, asks)
+    assert len(plain) == 3 and [column(each) for each in same] == [column(plain)] * 2
+    assert column(text) == ["a<|end|>b"]
+    assert refusal[0] == 400 and "as a content part" in refusal[1]
+
+
+def ask_while_reading_is_slow(llm):
+    from tensorrt_llm_ext.patches.request_fields import routes
+
+    take, waiting, go_on = routes._take_fields, threading.Semaphore(0), threading.Event()
+    count = ThreadPoolExecutor()._max_workers  # as many as asyncio has
+
+    def slowly(*args):
+        waiting.release()
+        go_on.wait(30)
+        return take(*args)
+
+    with (
+        client_of(llm) as client,
+        mock.patch.object(routes, "_take_fields", slowly),
+        ThreadPoolExecutor(count) as pool,
+    ):
+        slow = [
+            pool.submit(ask, client, "completions", False, GREEDY | {"bad_words": [""]}) for _ in range(count)
+        ]
+        assert all(waiting.acquire(timeout=30) for _ in slow)
+        plain, overtook = ask(client, "completions", False, GREEDY), not any(each.done() for each in slow)
+        go_on.set()
+    return len(plain), overtook
+
+
+def test_a_plain_request_does_not_wait_for_others_fields_to_be_read(engines, trtllm_host):
+    assert engines.get(trtllm_host).call(ask_while_reading_is_slow) == (1, True)
+
+
+def test_bad_words_are_not_tokenized_on_the_event_loop(engines, trtllm_host):
+    def threads_that_see_the_word(llm):
+        kind, seen = type(llm.tokenizer.tokenizer), []
+        encode = kind._batch_encode_plus
+
+        def spy(self, batch_text_or_text_pairs, **options):
+            texts = batch_text_or_text_pairs
+            seen.extend(threading.current_thread().name for text in texts if text == "zebra")
+            return encode(self, texts, **options)
+
+        with mock.patch.object(kind, "_batch_encode_plus", spy):
+            ask_all(llm, [("completions", False, GREEDY | {"prompt": ["a", "b"], "bad_words": ["zebra"]})])
+        return seen
+
+    (thread,) = engines.get(trtllm_host).call(threads_that_see_the_word)
+    assert thread.startswith("request reader")
+
+
+def test_a_registered_object_that_cannot_be_served_stops_the_start(engines, trtllm_host):
+    def start(llm):
+        with mock.patch.dict(registry._named), pytest.raises(ValueError) as raised:
+            register("locked", named_processors.Always(threading.Lock()))
+            server_for(llm)
+        return str(raised.value)
+
+    assert re.search("'locked' can't be served: .*can't be pickled", engines.get(trtllm_host).call(start))
+
+
 @pytest.mark.parametrize("workers", [{}, WORKERS], ids=["in the server", "in postprocess workers"])
 @only_tp2
 def test_each_prompts_beams_have_their_scores(engines, trtllm_host, ranks, workers):
@@ -266,7 +360,11 @@ def test_each_prompts_beams_have_their_scores(engines, trtllm_host, ranks, worke
     right = [output.cumulative_logprob for each in requests for output in oracle.expected("llama", each)]
     asks = [("completions", stream, BEAMS | {"prompt": prompts}) for stream in (False, True)]
     asks += [("chat", stream, BEAMS | {"prompt_token_ids": PROMPT}) for stream in (False, True)]
-    answers = engines.get(trtllm_host, **workers, **ranks).call(ask_all, asks)
+    two = {"logits_processors": [{"name": "Choice", "args": {"choices": [[5], [6]], "renormalize": False}}]}
+    asks += [("completions", False, BEAMS | two | {"prompt": [PROMPT] * 2, "length_penalty": 0})]
+    *answers, fewer = engines.get(trtllm_host, **workers, **ranks).call(ask_all, asks)
+    of_two = [output.cumulative_logprob for output in retrieved([[5], [6]], 2)]
+    assert column(fewer, "cumulative_logprob") == pytest.approx(of_two * 2, abs=2e-3)
     for answer, scores in zip(answers, (right, right, right[:3], right[:3]), strict=True):
         assert column(answer, "cumulative_logprob") == pytest.approx(scores, abs=2e-3)
 

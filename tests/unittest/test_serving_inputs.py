@@ -48,6 +48,13 @@ def test_a_bad_registration_is_refused(name, processor, cause):
         register(name, processor)
 
 
+def test_a_change_pays_for_its_own_merging():
+    with mock.patch.dict(registry._named):
+        register("shop", Choice([[1], [2], [3]]), changeable=True)
+        changed = registry.change("shop", [[4]], [[1]], None).catalogue
+    assert len(changed.layers) == 1 and [[id] in changed for id in range(1, 5)] == [False, True, True, True]
+
+
 def test_a_removed_item_is_not_the_highest():
     assert Choice([[1, 2], [3, 900]]).without([[3, 900]]).catalogue.highest_id() == 2
 
@@ -59,6 +66,17 @@ def test_a_removed_item_is_not_the_highest():
         ("a.csv:title", b'\xef\xbb\xbftitle,id\r\n"red, hat",1\r\n,2\r\nfox,3', ["red, hat", "fox"]),
         ("a.csv:title", b"id;title\n1;red, hat\n2\n", ["red, hat"]),
         ("a.tsv:title", b"id\ttitle\n1\tred, hat\n", ["red, hat"]),
+        ("a.txt", "\ufeffCafé\r\n\ufeff日本 🎩".encode(), ["Café", "日本 🎩"]),
+        ("a.csv:title", b'\nid, title \n1, "red, ""tall"" hat",\n\n2,fox\n', ['red, "tall" hat', "fox"]),
+        ("a.csv:title", b"price, in euros;title\n1,5;fox\n", ["fox"]),
+        ("a.csv:title", b"id\ttitle\n1\tred, hat\n", ["red, hat"]),
+        ("a.csv:title", b"title,text\nfox," + b"x" * 200_000, ["fox"]),
+        ("a.tsv:title", b'id\ttitle\n1\t"Weird" hat\n2\t"fox\n', ['"Weird" hat', '"fox']),
+        ("a.tsv:title", b'id\ttitle\n1\t"12"" pizza"\n', ['12" pizza']),
+        ("a.json:title", b'{"title": "fox"}\n{"title": null}\n{"title": "hat"}', ["fox", "hat"]),
+        ("a.csv:title", b'title\n"fox\nhat\n', "not a sound table"),
+        ("a.csv:title", b"", r"columns \[\]"),
+        ("a.json", b'["fox",\n]', "not JSON: .* line"),
         ("a.json", b'["fox", [1, 2]]', ["fox", [1, 2]]),
         ("a.jsonl:ids", b'{"ids": [1, 2]}\n\n{"ids": [3]}\n', [[1, 2], [3]]),
         ("a.npy", npy(np.array([[1, 2], [3, 4]])), [[1, 2], [3, 4]]),

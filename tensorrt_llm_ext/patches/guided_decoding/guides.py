@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import copy
 import dataclasses
@@ -46,7 +45,7 @@ def compile_ahead_of_routes(server: Server) -> None:
         with contextlib.suppress(Exception):  # the route meets the same fault, and reports it
             body = await request.json()
             if body.get("response_format") or body.get("text"):
-                await asyncio.to_thread(lambda: compile_guide(serve.guide_of(server, body), server.llm))
+                await serve.in_thread(lambda: compile_guide(serve.guide_of(server, body), server.llm))
 
     compile_ahead.__annotations__["request"] = fastapi.Request  # which is how FastAPI knows what to pass
     server.app.router.dependencies.append(fastapi.Depends(compile_ahead))

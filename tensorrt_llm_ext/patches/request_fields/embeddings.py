@@ -42,6 +42,8 @@ def take_from_completion(body: Body) -> dict[str, object] | None:
 
 
 def take_from_chat(body: Body, server: Server) -> MixedPrompt | None:
+    if [key for key in KEYS if body.pop(key, None) is not None]:
+        raise ValueError('A chat takes embeddings as a content part: {"type": "prompt_embeds", "data": ...}')
     if not (parts := parts_in(body)):
         return None
     if server.use_harmony or body.get("prompt_token_ids") is not None:

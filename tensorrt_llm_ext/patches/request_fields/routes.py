@@ -6,7 +6,6 @@ the route to make its params and its prompt.
 
 from __future__ import annotations
 
-import asyncio
 import functools
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
@@ -14,7 +13,7 @@ from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
-from ...processors import registry
+from ...processors import Choice, registry
 from ...seams import features, names, serve, submit
 from ...seams.refusals import refusing
 from ..logits_processors.requests import packed
@@ -53,7 +52,7 @@ async def answer(server: Server, body: Body, route: Callable[[], Awaitable[Respo
         or embeddings.parts_in(body)
     ):
         try:
-            extras = await asyncio.to_thread(_take_fields, server, body)
+            extras = await serve.in_thread(_take_fields, server, body)
         except names.RequestError as error:
             return server.create_error_response(str(error))
     extras.has_beams = bool(body.get("use_beam_search")) and _samples_our_way(server.llm)
@@ -76,10 +75,11 @@ async def answer(server: Server, body: Body, route: Callable[[], Awaitable[Respo
 def _take_fields(server: Server, body: Body) -> _Extras:
     llm, extras = server.llm, _Extras()
     with refusing(llm.ext):
-        given = {name: value for name in sorted(_NAMES) if (value := body.pop(name, None)) is not None}
-        fields = Fields.read(given)
+        fields = Fields.read({name: body.pop(name, None) for name in sorted(_NAMES)})
         if guide := fields.structured_outputs:
-            if body.get("response_format") not in (None, {"type": "text"}):
+            if (given := body.get("response_format")) and not (
+                isinstance(given, dict) and given.get("type") == "text"
+            ):
                 raise ValueError("Send structured_outputs or response_format, not both")
             body["response_format"] = guide.response_format()
         if fields.beam_width_array:
@@ -87,12 +87,11 @@ def _take_fields(server: Server, body: Body) -> _Extras:
                 raise ValueError("beam_width_array needs use_beam_search")
             _require_our_sampler("beam_width_array", llm)
             extras.settings["beam_width_array"] = fields.beam_width_array
-        if fields.bad_words or fields.no_repeat_ngram_size:
-            _require_our_sampler("bad_words or no_repeat_ngram_size", llm)
-            extras.settings["bad"] = fields.banned() or None
-            extras.settings["no_repeat_ngram_size"] = fields.no_repeat_ngram_size or None
-        if recipes := fields.recipes(features.inner_tokenizer(llm.tokenizer)):
-            _require_our_sampler("logits processors, choices or catalogues", llm)
+        if fields.no_repeat_ngram_size:
+            _require_our_sampler("no_repeat_ngram_size", llm)
+            extras.settings["no_repeat_ngram_size"] = fields.no_repeat_ngram_size
+        if recipes := fields.recipes(_tokenizer(server)):
+            _require_our_sampler("logits processors, choices, catalogues or bad_words", llm)
             extras.settings["logits_processor"] = packed(llm, recipes)
         if fields.catalogue and body.get("use_beam_search"):
             body.setdefault("length_penalty", 0.0)  # the server's own default would rank by a token's mean
@@ -137,13 +136,17 @@ def note_beams(llm: Llm, prompt: object, result: Result) -> None:
 
 
 @PATCH.on(serve.SERVER_BUILT)
-def serve_catalogues(server: Server) -> None:
-    for name, choice in registry.catalogues().items():  # now, so that no request waits for a trie
+def serve_registered(server: Server) -> None:
+    """The operator learns of a bad object now, and no request waits for a trie or a pickle."""
+    for name, recipe in registry.objects().items():
         try:
-            _check_ids(choice.tokenized(_tokenizer(server)).catalogue.highest_id(), server)
+            if isinstance(recipe, Choice):
+                _check_ids(recipe.tokenized(_tokenizer(server)).catalogue.highest_id(), server)
+            if _samples_our_way(server.llm):
+                packed(server.llm, [recipe])
         except ValueError as error:
-            raise ValueError(f"The catalogue {name}: {error}") from None
-    server.app.add_route("/ext/catalogues/{name}", _catalogue_route(server), methods=["POST"])
+            raise ValueError(f"The registered {recipe.name} {name!r} can't be served: {error}") from None
+    server.app.add_route("/ext/catalogues/{name:path}", _catalogue_route(server), methods=["POST"])
 
 
 def _catalogue_route(server: Server) -> Callable[[Request], Awaitable[Response]]:
@@ -155,14 +158,14 @@ def _catalogue_route(server: Server) -> Callable[[Request], Awaitable[Response]]
             message = f"The catalogue {name} can't be changed: the server lacks --allow_catalogue_changes"
             return server.create_error_response(message, "PermissionDeniedError", HTTPStatus.FORBIDDEN)
         # A page in a browser can post any other type to a server on its user's machine.
-        if not request.headers.get("content-type", "").startswith("application/json"):
+        if not request.headers.get("content-type", "").lower().startswith("application/json"):
             return server.create_error_response("The Content-Type must be application/json")
         try:
             body = await request.json()
         except (ValueError, RecursionError) as error:
             return server.create_error_response(f"The body is not valid JSON: {error}")
         try:
-            return JSONResponse({"name": name, "items": await asyncio.to_thread(_change, server, name, body)})
+            return JSONResponse({"name": name, "items": await serve.in_thread(_change, server, name, body)})
         except names.RequestError as error:
             return server.create_error_response(str(error))
 

@@ -32,8 +32,9 @@ def scored_body(body: bytes, results: list[Result]) -> bytes:
     for result in results:
         made = result.outputs[0]._postprocess_result
         scores += _scores(result) if made is None else vars(made)[_KEY]
-    for choice in response["choices"]:
-        choice[_KEY] = scores[choice["index"]]
+    # Not by index: a prompt with fewer than `n` beams leaves a gap in the indices.
+    for choice, score in zip(response["choices"], scores, strict=True):
+        choice[_KEY] = score
     return _compact(response).encode()
 
 
