@@ -28,6 +28,8 @@ class Choice(Recipe):
     It never changes: `without` and `including` return a new one, which shares its trie.
     """
 
+    can_finish = True
+
     def __init__(self, choices: Iterable[str | Sequence[int]], *, renormalize: bool = True) -> None:
         self.scores = Scores.LOGITS if renormalize else Scores.FINAL_LOG_PROBS
         self.catalogue = Catalogue()

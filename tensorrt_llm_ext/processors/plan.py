@@ -8,11 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .automata import StateMachine
 from .callables import UpstreamCallable
-from .choice import Choice
-from .grammars import Constraint, guide
-from .penalties import MinTokens, Occurrence, Repetition, penalties
+from .grammars import guide
+from .penalties import penalties
 from .protocol import Processor, UserProcessor
 from .rule import Recipe, Scores
 from .sharing import Shared
@@ -26,6 +24,9 @@ class Plan:
     #: As in `Context`.
     end_id: int | None
     ending_ids: tuple[int, ...]
+
+    def __deepcopy__(self, memo: object) -> Plan:  # upstream makes one for each sample, in its loop
+        return self
 
 
 def make_plan(params: Any, tokenizer: Any) -> Plan | None:
@@ -43,13 +44,10 @@ def assemble(
 ) -> Plan | None:
     """Call it off the engine's loop: it loads the constraints."""
     shows_special_tokens = not (params.skip_special_tokens and params.detokenize)
-    ordered, mild = in_order(own, fields, guided), (Repetition, Occurrence, MinTokens)
-    last = max((index for index, recipe in enumerate(ordered) if not isinstance(recipe, mild)), default=0)
+    ordered = in_order(own, fields, guided)
+    last = max((index for index, recipe in enumerate(ordered) if not recipe.is_mild), default=0)
     recipes = tuple(
-        recipe.loaded(tokenizer, shows_special_tokens, index == last)
-        if isinstance(recipe, Constraint)
-        else recipe
-        for index, recipe in enumerate(ordered)
+        recipe.loaded(tokenizer, shows_special_tokens, index == last) for index, recipe in enumerate(ordered)
     )
     return Plan(recipes, *endings(params)) if recipes else None
 
@@ -67,10 +65,10 @@ def in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | N
     adapted = (index for index, recipe in enumerate(own) if recipe.scores is Scores.LOG_PROBS)
     cut = next(adapted, len(own))
     recipes = (*own[:cut], *fields, *own[cut:], *([guided] if guided else []))
-    if not any(isinstance(recipe, (Constraint, Choice, StateMachine)) for recipe in recipes):
+    if not any(recipe.can_finish for recipe in recipes):
         return recipes
-    last = [MinTokens(recipe.count, gives_way=True) for recipe in fields if isinstance(recipe, MinTokens)]
-    return (*(recipe for recipe in recipes if not isinstance(recipe, MinTokens)), *last)
+    last = [recipe.giving_way() for recipe in recipes]
+    return (*(recipe for recipe, moved in zip(recipes, last, strict=True) if not moved), *filter(None, last))
 
 
 def endings(params: Any) -> tuple[int | None, tuple[int, ...]]:

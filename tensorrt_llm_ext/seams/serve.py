@@ -84,7 +84,8 @@ def _add_routes(add: Callable[[], None], server: Server) -> None:
             return functools.partial(_answer, server, route) if self.path in _GENERATING_PATHS else route
 
     if ANSWERING.handlers:
-        server.app.router.route_class = Route
+        theirs = server.app.router.route_class  # later versions have one, which decodes the body first
+        server.app.router.route_class = Route if theirs is APIRoute else type("Route", (theirs, Route), {})
     tell(ADDING_ROUTES, server)
     add()
 

@@ -14,7 +14,6 @@ import torch
 
 from ...processors import sharing
 from ...processors.callables import UpstreamCallable
-from ...processors.choice import Choice
 from ...processors.courier import Courier, Ranks
 from ...processors.plan import as_recipe, assemble, listed, pickled
 from ...processors.protocol import Processor
@@ -97,7 +96,7 @@ def packed(llm: Llm, entries: Sequence[object]) -> list[Recipe]:
         recipe = as_recipe(entry).tokenized(features.inner_tokenizer(llm.tokenizer))
         if recipe.runs_user_code and not isinstance(recipe, Parcel):
             recipe = Parcel(recipe, is_near)
-        recipes.append(recipe.by_reference() if is_near and isinstance(recipe, Choice) else recipe)
+        recipes.append(recipe.by_reference() if is_near else recipe)
     return recipes
 
 
