@@ -17,7 +17,6 @@ from ..seams import names, state
 from ..seams.hooks import Earlier
 from ..seams.source import UPSTREAM, Site, SourceTree
 from ..telemetry import logger, warn_once
-from . import resting
 from .ledger import Ledger
 from .needs import modules_of, needs_of
 from .plan import Plan, all_patches
@@ -95,8 +94,8 @@ def _apply_all(tree: SourceTree) -> Status:
     applied = [patch for patch in patches if found[patch.name].state is State.APPLIED]
     for hook in {hook for patch in patches for hook, _ in patch.handlers}:
         hook.attach([(patch.name, each) for patch in applied for its, each in patch.handlers if its is hook])
-    resting.watch_requests()
-    if unsupported := found.named(State.UNSUPPORTED):
+    # After a withdrawal, the engine that caused it gives the one warning.
+    if (unsupported := found.named(State.UNSUPPORTED)) and not wanted.withdrawal:
         reasons = "".join(f"\n  {name}: {found[name].reason}" for name in unsupported)
         message = f"tensorrt_llm_ext cannot apply these patches to this TensorRT-LLM:{reasons}"
         if wanted.strict:

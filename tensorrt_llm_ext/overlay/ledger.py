@@ -7,7 +7,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from types import MethodType, ModuleType
+from types import ModuleType
 
 import wrapt
 
@@ -36,7 +36,8 @@ class Ledger:
 
     def add(self, site: Site, value: object, tree: SourceTree) -> None:
         """Gives a class a member that it lacks."""
-        self._set(site, tree.home(Site(site.target.rpartition(".")[0])), lambda *_: value)
+        home = tree.home(Site(site.target.rpartition(".")[0]))
+        self._set(site, home, lambda owner, _: vars(owner).get(site.path[-1], value))
 
     def undo(self, keep: int = 0) -> None:
         while len(self.entries) > keep:
@@ -108,7 +109,7 @@ def _wrap_method(
     @functools.wraps(method)
     def call(instance: object, /, *args: object, **kwargs: object) -> object:
         if enabled:
-            return wrapper(MethodType(method, instance), instance, *args, **kwargs)
+            return wrapper(method.__get__(instance), instance, *args, **kwargs)
         return method(instance, *args, **kwargs)
 
     return call

@@ -23,7 +23,7 @@ _PROTOCOLS = ("seams.api", "seams.engine")
 #: Importing it would load TensorRT-LLM.
 _SAMPLER = "seams.sampler"
 #: Members of our Protocols that upstream's Python never names: they are its bindings' or a library's.
-_NEVER_NAMED = ("add_new_tokens", "get_text_config", "model_fields_set")
+_NEVER_NAMED = ("_replace", "add_new_tokens", "get_text_config", "model_fields_set")
 
 #: A module of ours, and a name in it. The name is None for the module itself.
 Reference = tuple[str, str | None]

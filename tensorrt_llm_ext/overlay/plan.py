@@ -17,6 +17,9 @@ from ..settings import Settings
 from .needs import needs_of
 from .report import Status
 
+#: The patch that guards all those that can change tokens.
+_CHECK = "self_check"
+
 
 def all_patches() -> list[Patch]:
     """Every patch in `patches/`, each after those that it requires."""
@@ -27,7 +30,8 @@ def all_patches() -> list[Patch]:
     by_name = {module.PATCH.name: module.PATCH for module in modules if hasattr(module, "PATCH")}
     earlier = {name: patch.requires + patch.guarded_by for name, patch in by_name.items()}
     order = graphlib.TopologicalSorter(earlier)
-    return [by_name[name] for name in order.static_order()]
+    first = (*by_name[_CHECK].requires, _CHECK)
+    return [by_name[name] for name in sorted(order.static_order(), key=lambda name: name not in first)]
 
 
 class Plan:
@@ -83,6 +87,9 @@ class Plan:
         return finding is not None and finding.state.fault_is_gone
 
     def _fit(self, patch: Patch, earlier: Mapping[str, Finding]) -> Finding:
+        withdrawal = self._settings.withdrawal
+        if withdrawal and (patch.can_change_tokens or (withdrawal.whole and not patch.overlay_only)):
+            return Finding(State.UNSUPPORTED, withdrawal.reason)
         excused = {name for form in self.earlier_forms for name in form.stands_for}
         needs = needs_of(patch.name)
         sites = needs.sites(self._tree)
@@ -92,11 +99,18 @@ class Plan:
             missing += (f"nothing is named {', '.join(unnamed)}",)
         for name in patch.requires:
             if not (state := earlier[name].state).fault_is_gone and not self._is_fixed(name):
-                return Finding(state, f"requires {name}, which is {state.value}", missing)
+                return Finding(state, f"requires {name}, which is {state.value}", missing, name)
         for name in patch.guarded_by:
             if name in earlier and earlier[name].state is State.UNSUPPORTED:
-                return Finding(State.UNSUPPORTED, f"is guarded by {name}, which is unsupported", missing)
+                reason = f"is guarded by {name}, which is unsupported"
+                return Finding(State.UNSUPPORTED, reason, missing, name)
         if missing:
             obstacle = patch.can_change_tokens and known_obstacle(self._tree)
             return Finding(State.UNSUPPORTED, obstacle or "; ".join(missing), missing)
+        check = None if self._settings.untested else earlier.get(_CHECK)
+        if patch.can_change_tokens and check and check.state is State.UNSUPPORTED:
+            reason = (
+                "the start-up check can't run here; set TLLM_EXT_UNTESTED=1 to do without, and run `verify`"
+            )
+            return Finding(State.UNSUPPORTED, known_obstacle(self._tree) or reason)
         return Finding(State.APPLIED)

@@ -11,6 +11,16 @@ _FEATURES = {
     "guided_decoding": "constraints",
     "prompt_embeds": "embedding prompts",
 }
+_FURTHER_FEATURES = {
+    "beam_sampler": "beam search as transformers does it",
+    "penalties": "penalties and banned words",
+    "request_fields": "the server's fields for all of these",
+}
+_HOW_KNOWN = {
+    State.APPLIED: "Each engine checks these on itself when it starts.",
+    State.NOT_NEEDED: "Engines start with no check of these: {}.",
+    State.DISABLED: "Nothing checks these here, so run `verify`. The start-up check is off: {}.",
+}
 
 
 class Status(dict[str, Finding]):
@@ -31,6 +41,24 @@ class Status(dict[str, Finding]):
         off = Status({name: finding for name, finding in self.items() if not finding.state.fault_is_gone})
         return "; ".join(filter(None, [f"features: {', '.join(on) or 'none'}", off.summary()]))
 
+    def features(self) -> str:
+        """What works and what doesn't, in a user's words."""
+        working, broken = [], []
+        for name, words in (_FEATURES | _FURTHER_FEATURES).items():
+            if self[name].state.fault_is_gone:
+                working.append(words)
+                continue
+            while self[name].follows:
+                name = self[name].follows
+            broken.append(f"{words}: {name} is {self[name].state.value} ({_in_short(self[name])})")
+        check = self["self_check"]
+        note = [_HOW_KNOWN[check.state].format(check.reason)] if working and check.state in _HOW_KNOWN else []
+        sections = {"Works:": working, "Does not work:": broken}
+        return "\n\n".join(["\n  ".join([title, *rows]) for title, rows in sections.items() if rows] + note)
+
+    def without_seams(self) -> Status:
+        return Status({name: Finding(each.state, _in_short(each)) for name, each in self.items()})
+
     def details(self) -> str:
         """A line for each missing seam, by patch."""
         lines = [f"{name}: {seam}" for name, finding in self.items() for seam in finding.missing]
@@ -43,3 +71,8 @@ class Status(dict[str, Finding]):
         return "\n".join(
             f"{name:{name_width}}  {state:{state_width}}  {reason}".rstrip() for name, state, reason in rows
         )
+
+
+def _in_short(finding: Finding) -> str:
+    lists_seams = finding.missing and finding.missing[0] in finding.reason
+    return "this version lacks code that it needs; see --verbose" if lists_seams else finding.reason

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 from ..seams import lifetime, names, schedule, startup, submit
 from ..seams.requests import family_id
 from .record import Patch
-from .trial import NARROW, Ask, Failed, Trial
+from .trial import NARROW, Ask, Failed, Skipped, Trial
 
 if TYPE_CHECKING:
     from ..seams.api import Llm, Result
@@ -145,4 +145,4 @@ def case(trial: Trial) -> str:
     trial.serve([Ask(trial.prompt(0))])
     if trial.count("dead_loops"):
         raise Failed("a loop that serves requests has been taken for dead")
-    return "a sound loop is not taken for dead; none is killed here"
+    raise Skipped("a sound loop is not taken for dead, but none is killed here")

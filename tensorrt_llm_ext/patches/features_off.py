@@ -8,7 +8,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from ..seams import submit
+from ..seams import features, submit
 from .record import Patch
 
 if TYPE_CHECKING:
@@ -36,19 +36,23 @@ def is_mixed(prompt: object) -> bool:
 
 @PATCH.on(submit.PROMPT)
 def refuse_unserved(llm: Llm, prompt: object, params: Params | None, disaggregated: bool) -> object:
-    if is_mixed(prompt):
-        _require("prompt_embeds", "mixed_prompt()")
+    # The patch itself would take the other forms, though it is off for this engine.
+    is_aside = features.why_aside(llm.args) and isinstance(prompt, dict) and "prompt_embeds" in prompt
+    if is_mixed(prompt) or is_aside:
+        _require(llm, "prompt_embeds", "prompt_embeds" if is_aside else "mixed_prompt()")
     if given := getattr(params, "logits_processor", None):
         from ..processors.protocol import Processor
         from ..processors.rule import Recipe
 
         for entry in given if isinstance(given, (list, tuple)) else [given]:
             if isinstance(entry, (Processor, Recipe)):
-                _require("logits_processors", type(entry).__name__)
+                _require(llm, "logits_processors", type(entry).__name__)
     return prompt
 
 
-def _require(patch_name: str, feature: str) -> None:
+def _require(llm: Llm, patch_name: str, feature: str) -> None:
+    if reason := features.why_aside(llm.args):
+        raise ValueError(f"{feature} needs the patch {patch_name}, which is off for this engine: {reason}.")
     finding = sys.modules[_PACKAGE].status()[patch_name]
     if not finding.state.fault_is_gone:
         raise ValueError(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ..seams import forward
 from .record import Finding, Patch, State
-from .trial import BATCH, Ask, Trial
+from .trial import BATCH, Ask, Skipped, Trial
 
 if TYPE_CHECKING:
     from ..seams.engine import ModelEngine
@@ -50,4 +50,4 @@ def after_the_last_copies(engine: ModelEngine) -> Iterator[None]:
 def case(trial: Trial) -> str:
     # The race itself needs another process to hold the GPU up, which a check on a live machine must not do.
     trial.serve([Ask(trial.prompt(seed, 4 + 9 * seed), max_tokens=2 + seed) for seed in range(2 * BATCH)])
-    return "rows change hands between passes"
+    raise Skipped("rows change hands rightly, but the race itself is not provoked")

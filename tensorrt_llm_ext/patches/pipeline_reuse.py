@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ..seams import forward, schedule
 from ..seams.scopes import NOTHING, Scope
 from .record import Finding, Patch, State
-from .trial import TIGHT, Ask, Trial
+from .trial import TIGHT, Ask, Skipped, Trial
 
 if TYPE_CHECKING:
     from ..seams.engine import Batch, Executor, ModelEngine, Request
@@ -51,6 +51,8 @@ def once_resources_are_prepared(engine: ModelEngine, batch: Batch) -> Scope:
 
 @PATCH.verified_on(TIGHT, parallel="pp")
 def case(trial: Trial) -> str:
+    if not trial.prefills_in_parts:
+        raise Skipped("it needs block reuse and chunks, which float32 rules out: use a 16-bit model")
     for _ in range(2):
         trial.serve([Ask(trial.prompt(0, 80), 2)])
     return "a prompt of several chunks, then again from the cache"

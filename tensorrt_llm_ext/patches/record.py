@@ -33,6 +33,8 @@ class Finding:
     reason: str = ""
     #: Each site or name that the source lacks.
     missing: tuple[str, ...] = ()
+    #: The patch whose state has decided this one's.
+    follows: str = ""
 
 
 @dataclass
@@ -48,7 +50,7 @@ class Patch:
     #: Patches that refuse what this one would get wrong. It is unsupported where they are, though an operator
     #: may switch them off.
     guarded_by: tuple[str, ...] = ()
-    #: If it can't, it applies to source that it has not run on. Any other needs TLLM_EXT_UNTESTED=1 there.
+    #: If so, it applies only where `self_check` can prove it, and goes when an engine fails that check.
     can_change_tokens: bool = True
     #: It serves the overlay itself, and has no work once the others are upstream.
     overlay_only: bool = False

@@ -35,7 +35,7 @@ class Failed(Exception):
 
 
 class Skipped(Exception):
-    """The case can't apply to this setup."""
+    """The case can't apply to this setup, or could not have shown its fault."""
 
 
 def problem(error: str) -> Failed | Skipped:
@@ -86,6 +86,8 @@ class Trial(Protocol):
     """The engine, under the case's deadline, and `transformers`."""
 
     pipeline_stages: int
+    #: Whether block reuse and chunked prefill are on.
+    prefills_in_parts: bool
 
     def prompt(self, seed: int, length: int = ...) -> list[int]: ...
     def expected_tokens(self, request: Ask) -> list[int]:
@@ -104,6 +106,9 @@ class Trial(Protocol):
 
     def all_reduce(self, shapes: list[tuple[int, ...]]) -> list[list[bool]]:
         """For each tensor-parallel rank and shape, whether the sum is right under the custom kernel."""
+
+    def check_itself(self) -> str | None:
+        """What the start-up check finds wrong with the engine."""
 
     def count(self, event: str) -> int: ...
     def overlaps(self) -> bool: ...

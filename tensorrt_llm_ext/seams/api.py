@@ -28,6 +28,7 @@ class GraphConfig(Settings, Protocol):
 
 
 class ParallelConfig(Protocol):
+    world_size: int
     cp_size: int
     cp_config: dict[str, object] | None
     enable_attention_dp: bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from . import names
 
@@ -10,16 +10,27 @@ if TYPE_CHECKING:
     from .api import LlmArgs
     from .engine import Cache, Embedding, Model, ModelEngine
 
+_ASIDE = "ext_aside"
+
 
 def reaches_workers(llm_args: LlmArgs) -> bool:
     """False where the overlay runs in the caller's process alone, and must leave requests as they are."""
-    return llm_args.backend == "pytorch" and llm_args.orchestrator_type != "ray"
+    return llm_args.backend == "pytorch" and llm_args.orchestrator_type != "ray" and not why_aside(llm_args)
+
+
+def set_aside(llm_args: LlmArgs, reason: str) -> None:
+    """Has the patches leave this engine alone. Pydantic copies and pickles the mark, and never shows it."""
+    cast("Any", llm_args).__pydantic_private__[_ASIDE] = reason
+
+
+def why_aside(llm_args: LlmArgs) -> str | None:
+    return (getattr(llm_args, "__pydantic_private__", None) or {}).get(_ASIDE)
 
 
 def takes_our_sampler(llm_args: LlmArgs) -> bool:
     """False where the engine samples as it would without the overlay."""
     asks_for_another = llm_args.sampler_type == "TRTLLMSampler" or llm_args.mm_encoder_only
-    return not asks_for_another and unserved_feature(llm_args) is None
+    return not (asks_for_another or unserved_feature(llm_args) or why_aside(llm_args))
 
 
 def unserved_feature(llm_args: LlmArgs) -> str | None:

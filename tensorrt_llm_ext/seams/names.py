@@ -55,6 +55,7 @@ is_mla: Annotated[Callable[[object], bool], "_torch.pyexecutor.config_utils:is_m
 merge_requests_to_llm_requests: Annotated[
     Callable[[object, bool], list[Request]], "_torch.pyexecutor.request_utils:merge_requests_to_llm_requests"
 ]
+is_generator: Annotated[Callable[[object], bool], "_torch.model_config:ModelConfig.is_generation_model"]
 TrtllmAttentionMetadata: Annotated[type, "_torch.attention_backend.trtllm:TrtllmAttentionMetadata"]
 Embedding: Annotated[type, "_torch.modules.embedding:Embedding"]
 allgather: Annotated[Callable[..., torch.Tensor], "_torch.distributed.ops:allgather"]

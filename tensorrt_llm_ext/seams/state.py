@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -98,6 +99,8 @@ class EngineState:
     #: Why it serves no more requests, and whether the caller has been told.
     death: str | None = None
     death_is_told: bool = False
+    #: On the first rank, until the first request after the start-up check: what keeps that out of sight.
+    checking: ExitStack | None = None
     #: None without a tokenizer.
     vocabulary: Vocabulary | None = None
     #: None when `max_beam_width` is 1.

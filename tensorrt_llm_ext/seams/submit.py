@@ -63,7 +63,7 @@ ATTACHMENT: Hook[Callable[[list[int]], object]] = Hook(
 #: In the worker: the request to enqueue. Fields become processors, those become one plan, and the limits are
 #: checked while the request still has the width that it asked for.
 ENQUEUE: Hook[Callable[[Executor, Submission], Submission]] = Hook(
-    "penalties", "guided_decoding", "logits_processors", "admission", "beam_sampler"
+    "self_check", "penalties", "guided_decoding", "logits_processors", "admission", "beam_sampler"
 )
 #: After those, for fields that they all may read, and that the native request is not to get.
 HANDING_OVER: Hook[Callable[[Executor, WholeSubmission], Submission]] = Hook("whole_answers", "penalties")

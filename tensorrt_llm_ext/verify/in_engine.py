@@ -14,7 +14,8 @@ import torch
 from .. import counters, status
 from ..overlay.report import Status
 from ..patches.trial import Answer, Ask, Output
-from ..seams import names
+from ..seams import attempt, names
+from ..seams.scopes import Swapped
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
@@ -38,7 +39,16 @@ def start(model: str, arguments: dict[str, object] | None) -> None:
     while _engines:
         _engines.pop().shutdown()
     if arguments is not None:
-        _engines.append(names.LLM(model, **arguments))
+        cls = names.LLM  # this applies the patches
+        # A failed start-up check would take them away from every case. It has a case of its own.
+        with Swapped(attempt.BUILDING, handlers=()):
+            _engines.append(cls(model, **arguments))
+
+
+def check_itself() -> str | None:
+    from ..patches.self_check.check import find_fault
+
+    return find_fault(_engines[0])
 
 
 def generate(requests: list[Ask], abort_last: bool = False) -> list[Answer]:

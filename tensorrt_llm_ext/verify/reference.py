@@ -35,10 +35,12 @@ class Reference:
         config = transformers.AutoConfig.from_pretrained(name)
         if getattr(config, "quantization_config", None) or Path(name, "hf_quant_config.json").exists():
             raise ValueError(f"{name} is quantized, so transformers can't judge it: use an unquantized model")
-        self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        self._tokenizer = _tokenizer_of(name)
         self._model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="auto").eval()
         self._model.generation_config = transformers.GenerationConfig()  # a checkpoint's may hold penalties
         self.dtype = self._model.dtype
+        #: Natively, prefill in float32 ignores the tokens of reused blocks and of earlier chunks.
+        self.prefills_in_parts = self.dtype != torch.float32
         self.architecture = type(self._model).__name__
 
         sample = self.prompt(0, 64)
@@ -109,6 +111,17 @@ class Reference:
         tokens, split = self.embed(request.prompt + generated), len(request.prompt)
         rows = tokens[:0] if request.rows is None else request.rows
         return torch.cat([tokens[:split], rows, tokens[split:]])[None]
+
+
+def _tokenizer_of(name: str) -> transformers.PreTrainedTokenizerBase:
+    message = f"{name} has no tokenizer that transformers can load; verify needs one, such as tokenizer.json"
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    except Exception as error:  # of any type, by the architecture and the version
+        raise ValueError(f"{message} ({type(error).__name__}: {str(error).strip()[:200]})") from error
+    if len(set(tokenizer.encode(_TEXT, add_special_tokens=False))) < 2:  # some versions make an empty one
+        raise ValueError(message)
+    return tokenizer
 
 
 def _edited(request: Ask, generated: list[int], row: torch.Tensor) -> torch.Tensor:

@@ -108,7 +108,10 @@ class Session:
         setup = self.setup
         cache = SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * SMALL_CACHE
         ranks = {"tensor_parallel_size": setup.tp, "pipeline_parallel_size": setup.pp}
-        arguments = {**engine, **ranks, "kv_cache_config": {"max_tokens": cache}} if engine else None
+        cache_config = {"max_tokens": cache, "enable_block_reuse": self.reference.prefills_in_parts}
+        arguments = {**engine, **ranks, "kv_cache_config": cache_config} if engine else None
+        if arguments and not self.reference.prefills_in_parts:
+            arguments["enable_chunked_prefill"] = False
         if arguments and arguments.get("num_postprocess_workers"):
             arguments["postprocess_tokenizer_dir"] = setup.model  # or each asks the Hub for a model "None"
         self._process.call(setup.start_deadline, in_engine.start, setup.model, arguments)

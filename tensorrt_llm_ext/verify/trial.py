@@ -19,6 +19,7 @@ class LiveTrial:
     def __init__(self, setup: Setup, reference: Reference, process: EngineProcess) -> None:
         self._setup, self._reference, self.pipeline_stages = setup, reference, setup.pp
         self.prompt, self.embed = reference.prompt, reference.embed
+        self.prefills_in_parts = reference.prefills_in_parts
         self.agreements: list[Agreement] = []
         self._process = process
         self._seconds_left = setup.deadline  # time spent in transformers doesn't count
@@ -38,6 +39,9 @@ class LiveTrial:
     def all_reduce(self, shapes: list[tuple[int, ...]]) -> list[list[bool]]:
         self._seconds_left += self._setup.start_deadline  # it starts ranks of its own
         return self._call(in_engine.all_reduce, self._setup.tp, shapes)
+
+    def check_itself(self) -> str | None:
+        return self._call(in_engine.check_itself)
 
     def count(self, event: str) -> int:
         return self._call(in_engine.counts)[event]

@@ -13,6 +13,8 @@ from tensorrt_llm_ext.overlay.plan import all_patches
 from tests.harness import hosts, models
 from tests.harness.processes import DEADLINE, run
 
+#: Their cases can't provoke their faults.
+BLIND = ("dead_loop", "launch_guards", "pinned_inputs")
 #: Each leaves its patch applied, and wrong.
 BREAKAGES = {
     "penalties": ("params._get_bad_words()", "[]"),
@@ -34,17 +36,25 @@ def verify(host, folder, model, *arguments, **launch):
     return code, report, {case["patch"]: case for case in report["cases"]}
 
 
+def in_bfloat16(folder):
+    copy.deepcopy(models.model("llama")).to(torch.bfloat16).save_pretrained(folder / "model")
+    models.tokenizer("llama").save_pretrained(folder / "model")
+    return "model"
+
+
 def named(cases, outcome):
     return {name for name, case in cases.items() if case["outcome"] == outcome}
 
 
 def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
-    code, report, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--tp", "2", spawns=True)
+    env = {"STANDIN_NATIVE_FLOAT32": "1", "TLLM_EXT_SELF_CHECK": "1"}
+    model = models.path("llama")
+    code, report, cases = verify(trtllm_host, tmp_path, model, "--tp", "2", spawns=True, env=env)
     assert (code, report["succeeded"]) == (0, True)
     assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - named(
         cases, "skipped"
     )
-    assert named(cases, "skipped") == {"single_step_greedy", "pipeline_reuse"}
+    assert named(cases, "skipped") == {*BLIND, "single_step_greedy", "pipeline_reuse"}
     assert all(agreement["identical"] for case in cases.values() for agreement in case["agreements"])
     assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
     assert report["patches"]["mixed_widths"]["state"] == "applied"
@@ -53,15 +63,20 @@ def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
 
 def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
     env = {"TLLM_EXT_DISABLE": "postprocess_workers"}  # its case needs an engine of its own
-    code, _, cases = verify(trtllm_host, tmp_path, models.path("llama"), "--pp", "2", spawns=True, env=env)
+    code, _, cases = verify(trtllm_host, tmp_path, in_bfloat16(tmp_path), "--pp", "2", spawns=True, env=env)
     assert code == 0
-    not_run = {"postprocess_workers", "allreduce_guard", "single_step_greedy", "skipped_steps"}
+    not_run = {
+        *BLIND,
+        "self_check",
+        "postprocess_workers",
+        "allreduce_guard",
+        "single_step_greedy",
+        "skipped_steps",
+    }
     assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - not_run
 
 
 def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path):
-    copy.deepcopy(models.model("llama")).to(torch.bfloat16).save_pretrained(tmp_path / "model")
-    models.tokenizer("llama").save_pretrained(tmp_path / "model")
     package = shutil.copytree(hosts.ROOT / "tensorrt_llm_ext", tmp_path / "tensorrt_llm_ext")
     for name, (sound, broken) in BREAKAGES.items():
         file = package / "patches" / f"{name}.py"
@@ -69,7 +84,7 @@ def test_in_bfloat16_the_broken_patches_fail_and_no_others(trtllm_host, tmp_path
         file.write_text(file.read_text().replace(sound, broken))
     env = {"TLLM_WORKER_USE_SINGLE_PROCESS": "1", "TLLM_EXT_DISABLE": "postprocess_workers"}
 
-    code, report, cases = verify(trtllm_host, tmp_path, "model", env=env)
+    code, report, cases = verify(trtllm_host, tmp_path, in_bfloat16(tmp_path), env=env)
     assert (code, report["succeeded"], report["setup"]["dtype"]) == (1, False, "bfloat16")
     assert named(cases, "failed") == set(BREAKAGES)
     assert "transformers" in cases["penalties"]["detail"]

@@ -130,3 +130,9 @@ def test_the_report_says_why_tensorrt_llm_did_not_load(tmp_path, monkeypatch):
     assert data["succeeded"] is False and data["versions"]["tensorrt_llm_ext"] == __version__
     assert "can't be loaded: libnvinfer.so is missing" in data["error"]
     assert data["log"] == "the engine's output"
+
+
+def test_a_folder_with_no_tokenizer_is_named(tmp_path):
+    models.model("llama").save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match=f"{tmp_path} has no tokenizer"):
+        Reference(str(tmp_path))

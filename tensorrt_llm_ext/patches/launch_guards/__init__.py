@@ -1,7 +1,7 @@
 """A pass that would overrun a buffer loses the requests concerned, and nothing else."""
 
 from ..record import Patch
-from ..trial import BATCH, WIDTH, Ask, Failed, Trial
+from ..trial import BATCH, WIDTH, Ask, Failed, Skipped, Trial
 
 PATCH = Patch(
     name="launch_guards",
@@ -17,4 +17,4 @@ def case(trial: Trial) -> str:
     trial.serve([Ask(trial.prompt(seed), WIDTH) for seed in range(BATCH)])
     if trips := trial.count("guard_trips"):
         raise Failed(f"the guards have stopped {trips} sound requests")
-    return "a full batch of beams, checked at each pass"
+    raise Skipped("a full batch of beams gets through, but no overrun is provoked")
