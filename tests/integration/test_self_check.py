@@ -122,13 +122,13 @@ def refuse_with_id(request_id, *_):
 
 def all_that_a_user_sees(llm):
     seen = {"counters": tensorrt_llm_ext.counters(llm), "random": (random.random(), torch.rand(1).item())}
-    seen["stats"] = llm.get_stats(timeout=0.1)
+    seen["stats"] = llm._executor.fetch_stats()
     # The check's own first prompt.
     prompt = random.Random(0).choices(range(models.VOCAB_SIZE // 8, models.VOCAB_SIZE // 2), k=29)
     first = llm.generate_async(prompt, sampling_params(llm, temperature=1.0, max_tokens=8)).result()
     seen["first"] = first.request_id, first.cached_tokens, first.outputs[0].token_ids
     seen["prefills"] = sum(
-        each["inflightBatchingStats"]["numContextRequests"] for each in llm.get_stats(timeout=1)
+        each.inflight_batching_stats.num_ctx_tokens for each, _ in llm._executor.fetch_stats()
     )
     seen["id in the engine"] = generate(llm, [Request([1], logits_processor=refuse_with_id)])[0].error
     return seen
@@ -144,7 +144,7 @@ def test_the_check_leaves_no_trace(process):
     (checked, passed), (unchecked, none) = (process.call(start_and_look, forced) for forced in "10")
     assert (len(passed), none) == (1, [])
     assert checked == unchecked
-    assert checked["prefills"] == 1
+    assert checked["prefills"] == 29
 
 
 ODD = {
