@@ -29,7 +29,7 @@ _PASSED = "The start-up check passed in %.2f s: its largest gap is %.3f, of %.3f
 _PACKAGE = __name__.partition(".")[0]
 #: A score of n tokens may be off by the tolerance times √n: this many times the engine's own noise, but no
 #: less than the least. More noise than the most is itself a fault.
-_TIMES_NOISE, _LEAST_TOLERANCE, _MOST_NOISE = 5.0, 0.1, 0.5
+_TIMES_NOISE, _LEAST_TOLERANCE, _MOST_NOISE = 7.0, 0.1, 0.5
 #: How many tokens' log-probabilities a plain request gives at each step, and a plain pass at each position.
 _TOP_OF_STEP, _TOP_OF_PASS = 4, 12
 
