@@ -14,7 +14,7 @@ import wrapt
 from .. import settings
 from ..patches.record import Finding, Patch, State
 from ..seams import names, state
-from ..seams.hooks import Earlier
+from ..seams.hooks import Form
 from ..seams.source import UPSTREAM, Site, SourceTree
 from ..telemetry import logger, warn_once
 from .ledger import Ledger
@@ -104,7 +104,7 @@ def _apply_all(tree: SourceTree) -> Status:
     return found
 
 
-def _open_seams(patch: Patch, tree: SourceTree, forms: list[Earlier]) -> None:
+def _open_seams(patch: Patch, tree: SourceTree, forms: list[Form]) -> None:
     needs = needs_of(patch.name)
     used = needs.attributes.union(site.target for site in needs.sites(tree))
     for form in (form for form in forms if not form.stands_for or used.intersection(form.stands_for)):

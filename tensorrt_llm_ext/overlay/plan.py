@@ -10,8 +10,8 @@ from collections.abc import Mapping, Sequence
 
 from .. import patches as patch_package
 from ..patches.record import Finding, Patch, State
-from ..seams.earlier import FORMS
-from ..seams.hooks import Earlier
+from ..seams.hooks import Form
+from ..seams.later import FORMS
 from ..seams.source import SourceTree, has_staged_fix, known_obstacle
 from ..settings import Settings
 from .needs import needs_of
@@ -62,7 +62,7 @@ class Plan:
             return Finding(State.UNSUPPORTED, f"the source can't be read: {error}")
 
     @functools.cached_property
-    def earlier_forms(self) -> list[Earlier]:
+    def earlier_forms(self) -> list[Form]:
         """Those in which the tree has a seam."""
         needs = [needs_of(name) for name in self._patches]
         failed = {

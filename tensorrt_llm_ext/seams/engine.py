@@ -224,7 +224,7 @@ class MicroBatchScheduler(Protocol):
 
     def schedule(
         self, active_requests: list[Request], inflight_request_ids: Container[int]
-    ) -> tuple[Sequence[Request], Sequence[Request]]: ...
+    ) -> tuple[Sequence[Request], ...]: ...
 
 
 class Scheduler(Protocol):

@@ -18,25 +18,12 @@ if TYPE_CHECKING:
 #: Round the pass, whose resources are prepared. Beams become rows last, so the others see requests.
 FORWARD: Hook[Callable[[ModelEngine, Batch], Scope]] = Hook(
     *("pipeline_reuse", "prompt_embeds", "mixed_widths"),
-    needs=(
-        Site(
-            f"{ENGINE}._prepare_tp_inputs",
-            (),
-            ("context_requests", "context_current_position", "context_chunk_size"),
-        ),
-    ),
 )
 #: Round the filling of the pass's input buffers.
 PREPARING_INPUTS: Hook[Callable[[ModelEngine], Scope]] = Hook()
 #: Within that, round the fetching of its block offsets.
 PREPARING_ATTENTION: Hook[Callable[[EngineState, AttentionMetadata], Scope]] = Hook(
-    needs=(
-        Site(f"{CACHE}.copy_batch_block_offsets", mentions=("impl",)),
-        Site(
-            f"{ENGINE}._prepare_tp_inputs",
-            mentions=("py_batch_idx", "get_last_tokens", "max_beam_num_tokens"),
-        ),
-    )
+    needs=(Site(f"{CACHE}.copy_batch_block_offsets", mentions=("impl",)),)
 )
 #: Round an all-reduce. The state is None outside an engine.
 ALL_REDUCING: Hook[Callable[[EngineState | None, AllReduce, torch.Tensor, AllReduceParams | None], Scope]] = (
@@ -64,7 +51,7 @@ def waits_for_input_copies(tree: SourceTree) -> bool:
 
 
 @wraps(Site(f"{ENGINE}.forward", ("scheduled_requests",)), FORWARD, PREPARING_ATTENTION, ALL_REDUCING)
-def _forward(
+def run_pass(
     forward: Callable[..., object],
     engine: ModelEngine,
     scheduled_requests: Batch,

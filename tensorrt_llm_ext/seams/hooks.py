@@ -104,10 +104,11 @@ def shape(*sites: Site) -> Callable[[Callable[Arguments, Result]], Shaped[Argume
 
 
 @dataclass(eq=False)
-class Earlier:
-    """An earlier form of a seam, with what makes it look like the later one."""
+class Form:
+    """An earlier or later form of a seam, with what makes it look like the one that the patches know."""
 
     #: Targets of sites, and names of attributes. The form is in use where the tree fails the first of them.
+    #: One that only adds a name has none, and is in use wherever the tree has it.
     stands_for: list[str]
     has: tuple[Site, ...]
     #: By target. Each takes the place of the seam's own wrapper, if there is one.
@@ -128,3 +129,6 @@ class Earlier:
 
     def names(self, name: str) -> Callable[[object], None]:
         return lambda value: self.aliases.update({name: value})
+
+
+Earlier = Form

@@ -10,9 +10,10 @@ import functools
 import importlib
 import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Protocol
 
-from .source import UPSTREAM, Site
+from .source import UPSTREAM, Site, SourceTree, homes
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +47,6 @@ FinishReason: Annotated[_Reasons, "_torch.pyexecutor.llm_request:FinishReason"]
 LlmResult: Annotated[type[Payload], "_torch.pyexecutor.llm_request:LlmResult"]
 Sampler: Annotated[type, "_torch.pyexecutor.sampler:Sampler"]
 AsyncWorkerMixin: Annotated[type, "_torch.pyexecutor.sampler:AsyncWorkerMixin"]
-TRTLLMSampler: Annotated[type, "_torch.pyexecutor.sampler:TRTLLMSampler"]
 SampleStateTensors: Annotated[Callable[..., DeviceTensors], "_torch.pyexecutor.sampler:SampleStateTensors"]
 KVCacheManager: Annotated[type, "_torch.pyexecutor.resource_manager:KVCacheManager"]
 ResourceManagerType: Annotated[Mapping[str, object], "_torch.pyexecutor.resource_manager:ResourceManagerType"]
@@ -95,6 +95,7 @@ if not TYPE_CHECKING:  # mypy would take any name for one of them
     def __getattr__(name: str) -> object:
         if name not in SITES:
             raise AttributeError(f"module {__name__} has no attribute {name}")
-        module = importlib.import_module(f"{UPSTREAM}.{SITES[name].module}")
+        tree, home = SourceTree(Path(importlib.import_module(UPSTREAM).__path__[0])), SITES[name].module
+        module = importlib.import_module(f"{UPSTREAM}.{next(filter(tree.file, homes(home)), home)}")
         found = globals()[name] = functools.reduce(getattr, SITES[name].path, module)
         return found

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .hooks import Hook, tell, within, wraps
 from .scopes import Scope
@@ -28,10 +28,7 @@ HISTORY_BUILDERS = "beam_history_builders"
 #: Round the storing of a pass's outputs, and its sampling. Every request's history is up to date by then.
 SAMPLING: Hook[Callable[[Executor, Batch, dict[str, Tensor]], Scope]] = Hook(
     *("whole_answers", "logits_processors", "request_checks"),
-    needs=(
-        Site(f"{EXECUTOR}._forward_step", mentions=("gather_context_logits",)),
-        Site(f"{REQUEST}:LogitsStorage.append", mentions=("_storage", "_logits_indices")),
-    ),
+    needs=(Site(f"{REQUEST}:LogitsStorage.append", mentions=("_storage", "_logits_indices")),),
 )
 #: The calls to make in place of one that stores the logits, or the extra outputs, that requests asked for.
 LOGITS_CALLS: Hook[Callable[[Logits], Iterable[Logits]]] = Hook()
@@ -73,8 +70,22 @@ _REQUESTS = ("context_requests", "generation_requests")
     ),
     LOGITS_CALLS,
 )
-def _store_logits(store: Callable[..., None], _: object, *args: object, **kwargs: object) -> None:
-    _in_parts(LOGITS_CALLS, store, args, kwargs)
+def _store_logits(
+    store: Callable[..., None],
+    _: object,
+    context_requests: Requests,
+    generation_requests: Requests,
+    logits: Tensor,
+    beam_width: int,
+    num_context_logits_prefix_sum: list[int],
+    *args: object,
+    **kwargs: object,
+) -> None:
+    parts = [(context_requests, generation_requests, logits, beam_width, num_context_logits_prefix_sum)]
+    for split in LOGITS_CALLS.handlers:
+        parts = [part for whole in parts for part in split(whole)]
+    for part in parts:
+        store(*part, *args, **kwargs)
 
 
 @wraps(
@@ -84,18 +95,22 @@ def _store_logits(store: Callable[..., None], _: object, *args: object, **kwargs
     ),
     OUTPUTS_CALLS,
 )
-def _store_outputs(store: Callable[..., None], _: object, *args: object, **kwargs: object) -> None:
-    _in_parts(OUTPUTS_CALLS, store, args, kwargs)
-
-
-def _in_parts(
-    hook: Hook[Any], store: Callable[..., None], args: tuple[object, ...], kwargs: dict[str, object]
+def _store_outputs(
+    store: Callable[..., None],
+    _: object,
+    context_requests: Requests,
+    generation_requests: Requests,
+    outputs: dict[str, Tensor],
+    beam_width: int,
+    num_context_tokens: int,
+    *args: object,
+    **kwargs: object,
 ) -> None:
-    calls = [args[:5]]
-    for split in hook.handlers if len(args) >= 5 else ():  # the executor gives them by position
-        calls = [part for call in calls for part in split(call)]
-    for call in calls:
-        store(*call, *args[5:], **kwargs)
+    parts = [(context_requests, generation_requests, outputs, beam_width, num_context_tokens)]
+    for split in OUTPUTS_CALLS.handlers:
+        parts = [part for whole in parts for part in split(whole)]
+    for part in parts:
+        store(*part, *args, **kwargs)
 
 
 @wraps(Site(f"{SAMPLER}:TorchSampler.sample_async", mentions=("host",)), SAMPLED)

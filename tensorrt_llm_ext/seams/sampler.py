@@ -32,6 +32,11 @@ class SamplerInFront(_Base):
         if request.sampling_config.beam_width == 1:
             self._plain.validate_request(request)
 
+    def release_request(self, request: Request) -> None:
+        """Likewise."""
+        if request.sampling_config.beam_width == 1:
+            self._plain.release_request(request)
+
     def is_generation_model(self) -> bool:
         return True
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from .hooks import Hook, tell, within, wraps
 from .refusals import refusing
 from .scopes import Scope
-from .source import ENGINE, EXECUTOR, Site, SourceTree, returns_a_value
+from .source import EXECUTOR, Site, SourceTree, names_in, returns_a_value
 
 if TYPE_CHECKING:
     from .engine import Batch, Executor, Request
@@ -23,10 +23,7 @@ VALIDATED: Hook[Callable[[Executor, Request], None]] = Hook("beam_sampler", "log
 ACTIVATED: Hook[Callable[[Executor, list[Request]], None]] = Hook()
 #: Before the loop sorts the batch. In a pipeline only the first stage calls it.
 SCHEDULED: Hook[Callable[[Executor, Batch], None]] = Hook(
-    needs=(
-        Site(f"{EXECUTOR}._executor_loop_overlap", mentions=("previous_batch", "py_batch_idx")),
-        Site(f"{ENGINE}._prepare_tp_inputs", mentions=("py_batch_idx",)),
-    )
+    needs=(Site(f"{EXECUTOR}._executor_loop_overlap", mentions=("previous_batch", "py_batch_idx")),)
 )
 #: The batch is final on every rank, and has taken no resource yet.
 LAUNCHING: Hook[Callable[[Executor, Batch], None]] = Hook(
@@ -45,7 +42,9 @@ MAY_CANCEL: Hook[Callable[[Executor, Request], bool]] = Hook()
 
 def lists_last_chunks(tree: SourceTree) -> bool:
     function = tree.find(_MARK_IN_FLIGHT.target)
-    return function is None or returns_a_value(function)
+    return (
+        function is None or returns_a_value(function) or "context_requests_last_chunk" in names_in(function)
+    )
 
 
 @wraps(Site(f"{EXECUTOR}._validate_request", ("request",), ("max_beam_width",)), VALIDATING, VALIDATED)

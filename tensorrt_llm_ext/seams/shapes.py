@@ -7,18 +7,19 @@ seen is a mixture of the shapes before and after it. The bodies know what the Pr
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import names
 from .hooks import shape
-from .scopes import NOTHING, Scope, shadowed
-from .source import CACHE, ENGINE, EXECUTOR, PYEXECUTOR, REQUEST, SAMPLER, Site
+from .scopes import NOTHING, Scope, Swapped, shadowed
+from .source import CACHE, DECODER_RUNNER, ENGINE, EXECUTOR, PYEXECUTOR, REQUEST, SAMPLER, Site
 
 if TYPE_CHECKING:
-    from .engine import Batch, Executor, GraphRunner, ModelEngine, Request, SampleState
+    from .engine import Batch, Cache, Executor, GraphRunner, ModelEngine, Request, SampleState
 
     Keep = Callable[[Request], bool]
+    Requests = Sequence[Request]
 
 _STATE_HOLDS_BATCH = (
     Site(f"{SAMPLER}:SampleState.scheduled_requests"),
@@ -32,6 +33,7 @@ _CONTEXTS_IN_TWO_LISTS = Site(
     f"{PYEXECUTOR}.scheduler:ScheduledRequests", mentions=("context_requests_chunking",)
 )
 _RUNNER = f"{PYEXECUTOR}.cuda_graph_runner:CUDAGraphRunner"
+_SECOND_CACHE = f"{CACHE}V2"
 
 
 def _untyped(value: object) -> Any:
@@ -150,29 +152,69 @@ def _without_budget(executor: Executor, request: Request, message: str) -> None:
 
 
 @shape(Site(f"{_RUNNER}._get_padded_batch", mentions=("padding_dummy_request", "is_cuda_graph_dummy")))
-def pad_with(runner: GraphRunner, request: Request | None) -> None:
+def pad_with(runner: GraphRunner, cache: Cache, request: Request | None) -> None:
     _untyped(runner).padding_dummy_request = request
 
 
 @pad_with.otherwise(Site(f"{_RUNNER}._get_or_create_padding_dummy", mentions=("padding_dummy_requests",)))
-def _by_draft_length(runner: GraphRunner, request: Request | None) -> None:
+def _by_draft_length(runner: GraphRunner, cache: Cache, request: Request | None) -> None:
+    held = _untyped(runner).padding_dummy_requests.get(0)
+    if held is not None and held.py_request_id == names.CUDA_GRAPH_DUMMY_REQUEST_ID:  # made at warm-up
+        cache.free_resources(held)
     _untyped(runner).padding_dummy_requests = {} if request is None else {0: request}
 
 
-@shape(_CONTEXTS_IN_TWO_LISTS, Site(f"{ENGINE}.no_cuda_graph"))
+@shape(_CONTEXTS_IN_TWO_LISTS)
+def may_prefill_in_graphs() -> bool:
+    """Later versions turn a last chunk of one token into a generation row, and give that to a graph."""
+    return True
+
+
+@may_prefill_in_graphs.otherwise()
+def _never_prefills_in_graphs() -> bool:
+    return False
+
+
 def prefill_outside_graphs(engine: ModelEngine) -> Scope:
-    """Round a pass with context requests. Later versions give chunks of one token to a graph."""
-    return _untyped(engine).no_cuda_graph()
+    """Round a pass with context requests."""
+    return Swapped(engine.cuda_graph_runner, enabled=False) if may_prefill_in_graphs() else NOTHING
 
 
-@prefill_outside_graphs.otherwise()
-def _always_outside(engine: ModelEngine) -> Scope:
-    return NOTHING
+@shape(Site(f"{PYEXECUTOR}.scheduler:BindMicroBatchScheduler.schedule", mentions=("encoder_requests",)))
+def micro_batch(contexts: Requests, generating: Requests) -> tuple[Requests, ...]:
+    """What a micro-batch scheduler returns. These two come last."""
+    return [], contexts, generating
+
+
+@micro_batch.otherwise()
+def _without_encoders(contexts: Requests, generating: Requests) -> tuple[Requests, ...]:
+    return contexts, generating
+
+
+@shape(Site(f"{_SECOND_CACHE}._augment_tokens_for_block_reuse"))
+def second_cache_sees_hashes() -> bool:
+    """Whether `KVCacheManagerV2` tells prompts apart by their multimodal hashes too."""
+    return True
+
+
+@second_cache_sees_hashes.otherwise(Site(_SECOND_CACHE, mentions=("prepare_resources",)))
+def _sees_token_ids_alone() -> bool:
+    return False
+
+
+@second_cache_sees_hashes.otherwise()
+def _has_moved_out_since() -> bool:
+    return True
 
 
 @shape(Site(f"{ENGINE}._apply_logits_processors"))
 def shows_beams_first() -> bool:
     """Whether upstream gives a callable processor [beams, 1, vocab] rather than [1, beams, vocab]."""
+    return True
+
+
+@shows_beams_first.otherwise(Site(f"{DECODER_RUNNER}._apply_logits_processors"))
+def _in_the_runner() -> bool:
     return True
 
 
@@ -190,6 +232,17 @@ def with_range_check(request: Request, check: Callable[[int], bool]) -> Scope:
 @with_range_check.otherwise(Site(f"{EXECUTOR}._validate_token_id_range", mentions=("check_token_id_range",)))
 def _in_a_helper(request: Request, check: Callable[[int], bool]) -> Scope:
     return shadowed(request, check_token_id_range=check)
+
+
+@shape(Site("inputs.prompt_embeds:build_prompt_embeds"))
+def takes_embeddings() -> bool:
+    """Whether upstream serves a prompt with the key `prompt_embeds` by itself."""
+    return True
+
+
+@takes_embeddings.otherwise()
+def _ignores_embeddings() -> bool:
+    return False
 
 
 @shape(Site("plugin.plugin:force_all_reduce_deterministic"))

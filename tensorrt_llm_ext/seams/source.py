@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ Function = (ast.FunctionDef, ast.AsyncFunctionDef)
 PYEXECUTOR = "_torch.pyexecutor"
 EXECUTOR = f"{PYEXECUTOR}.py_executor:PyExecutor"
 ENGINE = f"{PYEXECUTOR}.model_engine:PyTorchModelEngine"
+DECODER_RUNNER = f"{PYEXECUTOR}.engine.runners.decoder.runner:DecoderRunner"
 CACHE = f"{PYEXECUTOR}.resource_manager:KVCacheManager"
 SAMPLER = f"{PYEXECUTOR}.sampler"
 REQUEST = f"{PYEXECUTOR}.llm_request"
@@ -25,27 +27,17 @@ REQUEST = f"{PYEXECUTOR}.llm_request"
 #: The package that `scripts/stage_upstream.py` adds to a fork.
 STAGED_PACKAGE = "decoding"
 
-#: Functions of these modules that name any of `STEP_NAMES` decide which rows, positions and cache entries a
-#: step uses. A change in one of them makes a version untested, though no patch wraps or calls it.
-STEP_MODULES = (
-    *(f"{PYEXECUTOR}.{name}" for name in ("py_executor", "sampler", "cuda_graph_runner", "llm_request")),
-    *(f"{PYEXECUTOR}.{name}" for name in ("model_engine", "resource_manager", "scheduler")),
-    "_torch.attention_backend.trtllm",
-)
-STEP_NAMES = frozenset(
-    (
-        *("beam_width", "max_beam_width", "graphs", "micro_batch_scheduler", "new_tokens"),
-        *("py_batch_idx", "py_seq_slot", "sample_state", "sampler"),
-    )
-)
-
 #: Modules whose definitions later went to another package.
-_MOVED = {"plugin.plugin": "_torch.distributed.allreduce_helper"}
+_MOVED = {
+    "plugin.plugin": "_torch.distributed.allreduce_helper",
+    "_torch.attention_backend.trtllm": "_torch.attention.backends.trtllm",
+}
 #: The parts of upstream whose objects our Protocols describe.
 _DESCRIBED = (
     *("_torch/pyexecutor/**/*.py", "_torch/attention_backend/*.py", "_torch/distributed/*.py"),
     *("_torch/modules/embedding.py", "_torch/model_config.py", "executor/**/*.py", "inputs/*.py"),
     *("llmapi/*.py", "serve/openai_*.py", "mapping.py", "sampling_params.py"),
+    "_torch/attention/backends/*.py",
 )
 
 
@@ -120,7 +112,7 @@ class SourceTree:
             return f"{site.target} is missing"
         if parameters(node)[: len(site.takes)] != site.takes:
             return f"{site.target} does not take ({', '.join(site.takes)})"
-        if site.mentions and (unused := sorted(set(site.mentions) - names_in(node))):
+        if site.mentions and (unused := sorted(set(site.mentions) - self._names_used(site, node))):
             return f"{site.target} does not use {', '.join(unused)}"
         return None
 
@@ -131,8 +123,19 @@ class SourceTree:
         return frozenset(map(bytes.decode, set(re.findall(rb"\w+", b"\n".join(map(self.read, paths))))))
 
     def _find_in(self, module: str, path: list[str]) -> ast.AST | None:
-        top: ast.AST | None = self.parse(module)
-        return functools.reduce(_member, path, top)
+        """A member of a class that the module only imports is looked for where the class comes from."""
+        first = _member(self.parse(module), path[0])
+        if isinstance(first, ast.ImportFrom) and path[1:] and (file := self.file(module)):
+            package = ".".join((UPSTREAM, *file.relative_to(self.package).parts[:-1]))
+            origin = importlib.util.resolve_name("." * first.level + (first.module or ""), package)
+            return self._find_in(origin.removeprefix(f"{UPSTREAM}."), path)
+        return functools.reduce(_member, path[1:], first)
+
+    def _names_used(self, site: Site, node: ast.AST) -> set[str]:
+        """With those of a sibling called `..._impl`, to which a function may have handed its body."""
+        used, owner = names_in(node), site.target.removesuffix(site.path[-1])
+        bodies = (self.find(owner + name) for name in used if name.endswith("_impl") and name.isidentifier())
+        return used.union(*(names_in(body) for body in bodies if body))
 
 
 def homes(module: str) -> tuple[str, ...]:
@@ -165,16 +168,13 @@ def has_staged_fix(tree: SourceTree, patch_name: str) -> bool:
         "queued_aborts": (f"{EXECUTOR}._handle_canceled_requests", "activate_aborted"),
         "single_step_greedy": (f"{SAMPLER}:TorchSampler.update_requests", "host_state"),
         "skipped_steps": (f"{EXECUTOR}._schedule", "note_skipped_steps"),
+        "startup": (f"{CACHE}.get_max_atten_window_upper_bound", "has_rows"),
     }.get(patch_name, ("", ""))
     return bool(target) and any(tree.has(Site(target, mentions=(each,))) for each in (name, f"_{name}"))
 
 
 def known_obstacle(tree: SourceTree) -> str | None:
     """Why patches of the sampler and the engine miss their sites, on a layout that we know."""
-    if tree.file(f"{PYEXECUTOR}.engine.runners.decoder.inputs") and not tree.find(
-        f"{ENGINE}._prepare_tp_inputs"
-    ):
-        return "the 1.4 layout builds model inputs in DecoderInputPreparer, outside the engine"
     if tree.find(EXECUTOR) and not tree.file("executor.base_worker"):
         return "this TensorRT-LLM is older than those that the overlay serves, which start at 1.2.0rc1"
     return None

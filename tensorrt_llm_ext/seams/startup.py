@@ -26,6 +26,8 @@ _BUILD_SAMPLER = Site(
 
 NEEDS = (shapes.chunk_unit,)
 
+#: First of all, while the arguments still say "auto" where the user has left a choice to the model.
+CREATING: Hook[Callable[[LlmArgs], None]] = Hook()
 #: The arguments to build the model engine from.
 ENGINE_ARGUMENTS: Hook[Callable[[LlmArgs], LlmArgs]] = Hook()
 #: With the user's own arguments.
@@ -88,6 +90,8 @@ def build_engine(
         llm_args = change(llm_args)
     init(llm_args=llm_args, **kwargs)
     tell(ENGINE_BUILT, engine, given)
+    if llm_args is not given:  # later versions make this many slots, which the engine has counted in rows
+        vars(engine)["max_num_seq_slots"] = engine.get_max_num_sequences()
 
 
 @wraps(Site(f"{_CREATOR}:instantiate_sampler"), SAMPLER_ARGUMENTS, SAMPLER_BUILT)
@@ -165,8 +169,15 @@ def _build_executor(
     return executor
 
 
-@wraps(Site(f"{_CREATOR}:create_py_executor", ("llm_args", "checkpoint_dir", "tokenizer")), READY)
-def start(create: Callable[..., Executor], _: None, *args: object, **kwargs: object) -> Executor:
+def prefer_first_cache(llm_args: LlmArgs) -> None:
+    """Keeps a model from choosing `KVCacheManagerV2`, which has a scheduler and pools of another kind."""
+    if (settings := vars(llm_args.kv_cache_config)).get("use_kv_cache_manager_v2") == "auto":
+        settings["use_kv_cache_manager_v2"] = False
+
+
+@wraps(Site(f"{_CREATOR}:create_py_executor", ("llm_args", "checkpoint_dir", "tokenizer")), CREATING, READY)
+def start(create: Callable[..., Executor], _: None, *args: Any, **kwargs: Any) -> Executor:
+    tell(CREATING, args[0] if args else kwargs["llm_args"])
     executor = create(*args, **kwargs)
     tell(READY, executor, args[2] if len(args) > 2 else kwargs.get("tokenizer"))
     return executor

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from .hooks import Hook, tell, wraps
 from .refusals import refusing
-from .source import PYEXECUTOR, Site, SourceTree
+from .source import PYEXECUTOR, Site
 
 if TYPE_CHECKING:
     from .api import Llm, Params, Result, Submission, Worker
@@ -71,10 +71,6 @@ HANDING_OVER: Hook[Callable[[Executor, WholeSubmission], Submission]] = Hook("wh
 HANDOVER_FAILED: Hook[Callable[[Worker, Exception], None]] = Hook()
 #: In the worker: enqueueing has raised.
 NOT_ENQUEUED: Hook[Callable[[Worker, Submission, Exception], None]] = Hook()
-
-
-def takes_embeddings(tree: SourceTree) -> bool:
-    return tree.file("inputs.prompt_embeds") is not None
 
 
 @wraps(Site("llmapi.llm:prompt_inputs"), IS_OUR_PROMPT)

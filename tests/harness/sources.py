@@ -1,14 +1,18 @@
 """Altered copies of upstream's source, for the tests of other versions.
 
-No tree of another version can be run here. `august_2026` gives 1.3.0rc3 the interfaces that were read in
-copies of that month's files, so it shows that our adapters fit those interfaces, and nothing of that version.
+No later tree can be run here. `august_2026`, and the changes in `later.py`, give 1.3.0rc3 the interfaces that
+were read in later files. They show that our adapters fit those interfaces, and nothing of those versions.
 """
 
+import ast
 import contextlib
 import re
+import subprocess
 import tempfile
+import textwrap
 from pathlib import Path
 
+from tensorrt_llm_ext.seams.source import Site, SourceTree
 from tests.standin.launch import BYTECODE
 
 from .hosts import source_root
@@ -37,8 +41,8 @@ class Copy:
     def __init__(self, root):
         self.root, self.package = Path(root), Path(root, "tensorrt_llm")
         self.root.mkdir(exist_ok=True)
-        for name in ("tensorrt_llm", "triton_kernels"):
-            (self.root / name).symlink_to(source_root().resolve() / name)
+        for child in source_root().resolve().iterdir():
+            (self.root / child.name).symlink_to(child)
 
     def read(self, file):
         return (self.package / file).read_text()
@@ -68,9 +72,26 @@ class Copy:
 
     def rename(self, old, new):
         """Throughout the tree, as a refactoring would."""
-        for path in (source_root() / "tensorrt_llm").rglob("*.py"):
-            if old in (text := path.read_text()) and re.search(rf"\b{old}\b", text):
-                self.replace(path.relative_to(source_root() / "tensorrt_llm"), (rf"\b{old}\b", new))
+        search = ["grep", "-RlwF", "--include=*.py", old, "."]
+        for file in subprocess.check_output(search, cwd=self.package, text=True).split():
+            self.replace(file, (rf"\b{old}\b", new))
+
+    def graft(self, other, *targets):
+        """Makes each "module:Class.member" what it is in the `SourceTree` `other`, be that nothing."""
+        for site in map(Site, targets):
+            tree = SourceTree(self.package)
+            file = Path(site.module.replace(".", "/") + ".py")
+            if not tree.file(site.module):
+                self.write(file, other.read(path).decode() if (path := other.file(site.module)) else None)
+                continue
+            old, new, lines = tree.find(site.target), other.find(site.target), self.read(file).splitlines()
+            owner = tree.find(site.target.rpartition(".")[0]) if site.path[1:] else None
+            text = textwrap.indent(ast.unparse(new), "    " * bool(owner)) if new else ""
+            if old:
+                lines[min(node.lineno for node in (old, *old.decorator_list)) - 1 : old.end_lineno] = [text]
+            elif owner or not site.path[1:]:
+                lines.insert(owner.end_lineno if owner else len(lines), text)
+            self.write(file, "\n".join([*lines, ""]))
 
 
 _LAZY_PACKAGE = """
@@ -100,6 +121,8 @@ KeyType = collections.namedtuple("KeyType", "size draft first short is_all_greed
 """
 
 _PADDING_AHEAD = """
+    padding_dummy_request = property(lambda self: self.padding_dummy_requests.get(0))  # for the tests to read
+
     def _get_or_create_padding_dummy(self, cache):
         if 0 not in self.padding_dummy_requests:
             ids, width = [CUDA_GRAPH_DUMMY_REQUEST_ID], self.config.max_beam_width

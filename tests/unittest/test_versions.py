@@ -3,12 +3,14 @@
 import ast
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tensorrt_llm_ext.overlay.needs import needs_of
 from tensorrt_llm_ext.overlay.plan import Plan, all_patches
 from tensorrt_llm_ext.patches.record import State
+from tensorrt_llm_ext.seams import earlier
 from tensorrt_llm_ext.seams.source import SourceTree
 from tensorrt_llm_ext.settings import Settings
 from tests.harness import hosts, sources
@@ -134,25 +136,44 @@ def test_disabling_a_patch_that_is_not_needed_takes_no_other_with_it(copy):
     assert status(copy, disabled=["single_step_greedy"]).named(State.DISABLED) == ["single_step_greedy"]
 
 
-def as_1_1(copy):
+@needs_source
+def test_a_layout_older_than_1_2_gets_the_small_patches_and_a_reason(copy):
     copy.rename("orchestrator_type", "nothing")
     for file in ("rpc_proxy", "base_worker"):
         copy.write(f"executor/{file}.py", None)
-
-
-def as_1_4(copy):
-    copy.rename("_prepare_tp_inputs", "prepare")
-    copy.write(EXECUTOR + "engine/runners/decoder/inputs.py", "class DecoderInputPreparer: ...\n")
+    found = status(copy)
+    assert {"worker_startup", "allreduce_guard"} <= set(found.named(State.APPLIED))
+    assert {"prompt_embeds", "beam_sampler", "mixed_widths"} <= set(found.named(State.UNSUPPORTED))
+    assert "start at 1.2.0rc1" in found["prompt_embeds"].reason
 
 
 @needs_source
-@pytest.mark.parametrize(("reshape", "reason"), [(as_1_1, "start at 1.2.0rc1"), (as_1_4, "1.4 layout")])
-def test_the_oldest_and_newest_layouts_get_the_small_patches_and_a_reason(copy, reshape, reason):
-    reshape(copy)
-    found = status(copy, untested=True)
-    assert {"worker_startup", "allreduce_guard"} <= set(found.named(State.APPLIED))
-    assert {"prompt_embeds", "beam_sampler", "mixed_widths"} <= set(found.named(State.UNSUPPORTED))
-    assert reason in found["prompt_embeds"].reason
+def test_a_class_is_followed_to_the_module_that_it_is_imported_from(copy):
+    target = "_torch.pyexecutor.sampler:AsyncWorkerMixin._record_sampler_event"
+    copy.write(EXECUTOR + "events.py", copy.read(EXECUTOR + "sampler.py"))
+    copy.write(EXECUTOR + "sampler.py", "from .events import AsyncWorkerMixin\n")
+    assert SourceTree(copy.package).find(target)
+    copy.write(EXECUTOR + "events.py", "class AsyncWorkerMixin: ...\n")
+    assert not SourceTree(copy.package).find(target)
+
+
+@needs_source
+@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize(("base", "other"), [("", "-1.2.0rc2"), ("-1.2.0rc2", "")], ids=["1.3", "1.2"])
+def test_every_second_seam_may_be_of_the_other_version(tmp_path, monkeypatch, base, other, first):
+    roots = [Path(f"{hosts.source_root()}{suffix}") for suffix in (base, other)]
+    if not all(root.is_dir() for root in roots):
+        pytest.skip("needs the source of 1.2.0rc2 beside that of 1.3.0rc3")
+    monkeypatch.setenv("TRTLLM_SOURCE", str(roots[0]))
+    copy = sources.Copy(tmp_path)
+    swapped = [form for form in earlier.FORMS if ":" in form.stands_for[0]][first::2]
+    for form in swapped:
+        targets = [*(name for name in form.stands_for if ":" in name), *(site.target for site in form.has)]
+        copy.graft(Tree(roots[1] / "tensorrt_llm"), *targets)
+    plan = Plan(Tree(copy.package), all_patches(), Settings(frozenset()))
+    assert not {name: found.reason for name, found in plan.status().items() if not found.state.fault_is_gone}
+    assert {form in plan.earlier_forms for form in swapped} == {bool(other)}
+    assert plan.earlier_forms
 
 
 @needs_source

@@ -95,7 +95,7 @@ def _hold_padding(executor: Executor) -> None:
 
 def _pad_with(executor: Executor, request: Request | None) -> None:
     executor.ext.padding, runner = request, executor.model_engine.cuda_graph_runner
-    shapes.pad_with(runner, request)
+    shapes.pad_with(runner, executor.kv_cache_manager, request)
     runner.padding_enabled = request is not None
 
 

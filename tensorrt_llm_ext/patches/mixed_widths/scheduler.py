@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from typing import TYPE_CHECKING
 
 from ...scheduling.rows import RowBudget
-from ...seams import names
+from ...seams import names, shapes
 from ...seams.requests import has_beams
 from ...seams.scopes import InFront, Swapped
 
@@ -25,13 +25,13 @@ class RowScheduler(InFront["MicroBatchScheduler"]):
 
     def schedule(
         self, active_requests: list[Request], inflight_request_ids: Container[int]
-    ) -> tuple[Sequence[Request], Sequence[Request]]:
+    ) -> tuple[Sequence[Request], ...]:
         budget, counts = self._budget, self._state.counts
         if not (self._state.searches and any(map(has_beams, active_requests))):
             budget.owes_prompt = False
-            contexts, generating = self.inner.schedule(active_requests, inflight_request_ids)
-            counts["steps.width_1"] += bool(generating)
-            return contexts, generating
+            scheduled = self.inner.schedule(active_requests, inflight_request_ids)
+            counts["steps.width_1"] += bool(scheduled[-1])
+            return scheduled
         prompts, ready = [], {}
         for request in active_requests:
             if request.py_request_id not in inflight_request_ids:
@@ -43,14 +43,15 @@ class RowScheduler(InFront["MicroBatchScheduler"]):
         chosen = budget.choose(widths, self._least_rows(prompts[0]) if prompts else 0)
         chosen.sort(key=widths.__getitem__)  # plain requests' logits are then one slice
         rows = self.max_num_tokens - sum(map(widths.__getitem__, chosen))
-        seats, contexts = self.max_batch_size - len(chosen), []
+        seats = self.max_batch_size - len(chosen)
+        contexts: Sequence[Request] = []
         if prompts and rows and seats:
             with Swapped(self.inner, max_num_tokens=rows, max_batch_size=seats):
-                contexts, _ = self.inner.schedule(prompts, inflight_request_ids)
+                *_, contexts, _ = self.inner.schedule(prompts, inflight_request_ids)
         budget.owes_prompt = bool(prompts) and not contexts
         counts.update({f"steps.width_{widths[request_id]}" for request_id in chosen})
         counts["waits"] += len(budget.waiting)
-        return contexts, [ready[request_id] for request_id in chosen]
+        return shapes.micro_batch(contexts, [ready[request_id] for request_id in chosen])
 
     def _least_rows(self, prompt: Request) -> int:
         return min(prompt.context_remaining_length, self._chunk_unit or prompt.prompt_len)

@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from ...seams import submit
-from ..record import Finding, Patch, State
+from ..record import Patch
 from ..trial import Ask, Trial
 
 PATCH = Patch(
     name="prompt_embeds",
     fault="A text model ignores embeddings in a prompt, or stops on a bare assertion.",
     report="TensorRT-LLM issue 15885",
-    remove_when="LLM.generate takes prompt_embeds",
-    probe=lambda tree: (
-        Finding(State.ALREADY_UPSTREAM, "it takes the prompt_embeds keys, but not mixed_prompt()")
-        if submit.takes_embeddings(tree)
-        else None
-    ),
+    remove_when="LLM.generate takes prompt_embeds, and prompts that mix them with text",
 )
 
 #: In `py_multimodal_data`, which upstream sends to every rank and gives to every child request.
-ROWS_KEY = "prompt_embeds"
+ROWS_KEY = "ext_rows"
 NATIVE_NGRAM_BAN = "no_repeat_ngram_size under TRTLLMSampler: it would index the logits with placeholder ids"
 
 

@@ -93,7 +93,6 @@ def _check_engine(executor: Executor, request: Request, rows: Rows) -> None:
             f"The embeddings have hidden size {hidden_size}, "
             f"but the model's hidden size is {embedding.embedding_dim}"
         )
-    if any(request.sampling_config.no_repeat_ngram_size or ()) and isinstance(
-        executor.sampler, names.TRTLLMSampler
-    ):
+    is_native = type(executor.sampler).__name__ == "TRTLLMSampler"  # 1.4 has no such class
+    if is_native and any(request.sampling_config.no_repeat_ngram_size or ()):
         raise ValueError(f"Embedding prompts are not supported with {NATIVE_NGRAM_BAN}")  # chosen by "auto"

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 import torch
 
-from ...prompts.forms import is_embedding_prompt
+from ...prompts.forms import MixedPrompt, is_embedding_prompt
 from ...prompts.identity import span_hash
 from ...prompts.resolve import ModelInput, resolve_prompt
 from ...prompts.rows import Rows
-from ...seams import names, submit
+from ...seams import names, shapes, submit
 from . import NATIVE_NGRAM_BAN, PATCH, ROWS_KEY
 
 if TYPE_CHECKING:
@@ -43,14 +43,19 @@ class TextOnlyTokenizer:
         )
 
 
+def is_ours(prompt: object) -> TypeGuard[MixedPrompt | dict[str, Any]]:
+    """Where upstream takes `prompt_embeds` itself, only a mixed prompt is ours."""
+    return isinstance(prompt, MixedPrompt) if shapes.takes_embeddings() else is_embedding_prompt(prompt)
+
+
 @PATCH.on(submit.IS_OUR_PROMPT)
 def has_embeddings(prompt: object) -> bool:
-    return is_embedding_prompt(prompt)
+    return is_ours(prompt)
 
 
 @PATCH.on(submit.PROMPT)
 def as_tokens(llm: Llm, prompt: object, params: Params | None, disaggregated: bool) -> object:
-    if not is_embedding_prompt(prompt):
+    if not is_ours(prompt):
         return prompt
     if obstacle := obstacle_to_embeddings(llm, params, disaggregated):
         raise ValueError(f"Embedding prompts are not supported with {obstacle}")
@@ -73,7 +78,7 @@ def attached_to(token_ids: list[int]) -> object:
 @PATCH.on(submit.SUBMITTED)
 def hide_placeholders(llm: Llm, prompt: object, result: Result) -> None:
     """Keeps placeholders out of the text of a result whose tokens start with the prompt."""
-    echoes = is_embedding_prompt(prompt) and not result.sampling_params.exclude_input_from_output
+    echoes = is_ours(prompt) and not result.sampling_params.exclude_input_from_output
     if echoes and result.tokenizer is not None:
         result.tokenizer = cast(
             "Tokenizer", TextOnlyTokenizer(result.tokenizer, _model_input(llm).vocab_size)
@@ -101,6 +106,10 @@ def obstacle_to_embeddings(llm: Llm, params: Params | None, disaggregated: bool)
         return "a multimodal model: it takes its own multi_modal_data and multi_modal_embeddings"
     if args.torch_compile_config is not None:
         return "torch_compile_config: the compiled graph includes the token lookup"
+    if getattr(getattr(args, "prefill_cuda_graph_backend", None), "name", "DISABLED") != "DISABLED":
+        return "prefill_cuda_graph_backend: the captured graph includes the token lookup"
+    if args.parallel_config.enable_attention_dp and args.cuda_graph_config and shapes.may_prefill_in_graphs():
+        return "attention data parallelism under CUDA graphs: the ranks must agree on whether to use one"
     if args.parallel_config.cp_size > 1:
         return "context parallelism"
     if disaggregated:
@@ -108,7 +117,8 @@ def obstacle_to_embeddings(llm: Llm, params: Params | None, disaggregated: bool)
     if args.kv_connector_config is not None:
         return "a KV cache connector: it tells prompts apart by token ids alone"
     cache = args.kv_cache_config
-    if cache.enable_block_reuse and getattr(cache, "use_kv_cache_manager_v2", False):
+    is_blind = getattr(cache, "use_kv_cache_manager_v2", False) and not shapes.second_cache_sees_hashes()
+    if cache.enable_block_reuse and is_blind:
         return "block reuse in use_kv_cache_manager_v2: it tells prompts apart by token ids alone"
     if args.sampler_type == "TRTLLMSampler" and getattr(params, "no_repeat_ngram_size", None):
         return NATIVE_NGRAM_BAN

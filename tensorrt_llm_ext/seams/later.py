@@ -1,0 +1,121 @@
+"""The forms that seams have taken since 1.3.0rc3, and what makes each look like the one that patches know.
+
+As with the earlier forms, each is chosen by itself. They were read in single files of August 2026 and of 1.4.
+Nothing here concerns the preparing of a pass's inputs: to that code a beam is a request like any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from . import earlier, forward, names, schedule
+from .hooks import Form, tell
+from .source import DECODER_RUNNER, ENGINE, EXECUTOR, PYEXECUTOR, Site
+
+if TYPE_CHECKING:
+    from .engine import ModelEngine, Request
+
+_RESULT = "executor.result:GenerationResultBase"
+_SERVER = "serve.openai_server:OpenAIServer"
+_SUBMISSION = "executor.request:GenerationRequest"
+_WRAPPING_SCHEDULER = f"{PYEXECUTOR}.scheduler:MultimodalScheduler"
+
+#: Of both directions.
+FORMS = [*earlier.FORMS]
+
+
+def _form(stands_for: list[str], *has: Site) -> Form:
+    FORMS.append(Form(stands_for, has))
+    return FORMS[-1]
+
+
+def _alias(path: str, convert: Callable[[Any], object] = lambda value: value) -> property:
+    """An attribute that now lies at `path`."""
+    owner, _, name = path.rpartition(".")
+    return property(
+        attrgetter(path),
+        lambda self, value: setattr(attrgetter(owner)(self) if owner else self, name, convert(value)),
+    )
+
+
+# The model engine is built in steps, and hands its buffers and its passes to a runner.
+
+_form(
+    [f"{ENGINE}.__init__"],
+    Site(f"{ENGINE}.__init__", mentions=("llm_args", "_init_from_args")),
+    Site(f"{ENGINE}._init_from_args", mentions=("get_runtime_sizes", "batch_size")),
+)
+_form([], Site(f"{DECODER_RUNNER}.__init__", mentions=("_buffers", "input_ids_cuda"))).adds(
+    f"{ENGINE}.input_ids_cuda", _alias("_runner._buffers.input_ids_cuda")
+)
+_form([], Site(f"{DECODER_RUNNER}._cuda_graph_runner_config", mentions=("use_mrope",))).adds(
+    f"{ENGINE}.use_mrope", _alias("cuda_graph_runner.config.use_mrope")
+)
+
+_any_batch = _form([f"{ENGINE}.forward"], Site(f"{ENGINE}.forward", ("batch", "resource_manager")))
+
+
+@_any_batch.wraps(f"{ENGINE}.forward")
+def _forward(
+    run: Callable[..., object], engine: ModelEngine, batch: Any, *args: object, **kwargs: object
+) -> object:
+    if not hasattr(batch, "generation_requests"):  # an encoder's packed inputs
+        return run(batch, *args, **kwargs)
+    return forward.run_pass(run, engine, batch, *args, **kwargs)
+
+
+# A multimodal model's scheduler stands round the usual one.
+
+_multimodal = _form([], Site(f"{_WRAPPING_SCHEDULER}.__init__", ("scheduler",)))
+for _stage in ("capacity_scheduler", "micro_batch_scheduler"):
+    _multimodal.adds(f"{_WRAPPING_SCHEDULER}.{_stage}", _alias(f"scheduler.{_stage}"))
+
+
+# The batch lists its last chunks, and does so again after block reuse. But it is marked as in flight before.
+
+_MARK = f"{EXECUTOR}._add_inflight_ids"
+_marking = _form(
+    [_MARK],
+    Site(_MARK, ("scheduled_requests",), ("context_requests_last_chunk",)),
+    Site(f"{EXECUTOR}._remove_inflight_ids", ("scheduled_requests",)),
+)
+
+
+@_marking.wraps(_MARK)
+def _mark_in_flight(mark: Callable[[object], None], executor: Any, scheduled_requests: Any) -> None:
+    unused: list[Request] = []  # the loop keeps no list of its own
+
+    def again() -> list[Request]:
+        executor._remove_inflight_ids(scheduled_requests)
+        mark(scheduled_requests)
+        return unused
+
+    mark(scheduled_requests)
+    if scheduled_requests.context_requests_chunking:
+        tell(schedule.LAST_CHUNKS_LISTED, executor, unused, again)
+
+
+# `TorchSampler` is the only sampler.
+
+_one_sampler = _form(
+    [names.SITES["SamplerType"].target, "sampler_type"],
+    Site(f"{PYEXECUTOR}._util:instantiate_sampler", mentions=("TorchSampler",)),
+)
+_one_sampler.names("SamplerType")({"TorchSampler": "TorchSampler"})
+_one_sampler.adds("llmapi.llm_args:TorchLlmArgs.sampler_type", "TorchSampler")
+
+_WHOLE = "_logprobs_reported_cumulatively"
+_form(
+    [f"{_RESULT}._handle_sequence", "use_trtllm_sampler"],
+    Site(f"{_RESULT}._handle_sequence", (), ("output_token_ids", "cum_log_probs", "log_probs", _WHOLE)),
+).adds(f"{_RESULT}.use_trtllm_sampler", _alias(_WHOLE))
+
+
+# A request's salt is a string, and the server has another name for its `LLM`.
+
+_form([], Site(f"{_SUBMISSION}.__init__", mentions=("cache_salt",))).adds(
+    f"{_SUBMISSION}.cache_salt_id", _alias("cache_salt", str)
+)
+_form([], Site(f"{_SERVER}.__init__", ("generator",))).adds(f"{_SERVER}.llm", _alias("generator"))
