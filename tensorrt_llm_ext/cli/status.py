@@ -1,4 +1,4 @@
-"""Show each patch's state on the installed TensorRT-LLM, or on a source tree.
+"""Show which features work on the installed TensorRT-LLM, or on a source tree, and each patch's state.
 
 The exit status is 1 if a patch is unsupported, and else 0. Run it with --source before an upgrade.
 """
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="a checkout, an unpacked wheel or a tensorrt_llm/ folder; it is read, never imported",
     )
+    parser.add_argument("--verbose", action="store_true", help="name what this version lacks, for each patch")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,9 +34,9 @@ def run(args: argparse.Namespace) -> int:
         else:
             importlib.import_module("tensorrt_llm")
         found = status()
-    print(found)
-    if details := found.details():
-        print(f"\n{details}")
+    sections = [] if found.named(State.PENDING) else [found.features()]
+    sections += [str(found), found.details()] if args.verbose else [str(found.without_seams())]
+    print("\n\n".join(filter(None, sections)))
     return 1 if found.named(State.UNSUPPORTED) else 0
 
 

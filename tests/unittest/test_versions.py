@@ -192,11 +192,11 @@ def test_a_file_that_does_not_parse_is_unsupported(copy):
 def test_status_reads_a_source_tree_and_fails_on_a_missing_seam(copy):
     done = status_command("--source", copy.package)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert [line.split()[0] for line in done.stdout.splitlines()[1:]] == NAMES
+    assert [line.split()[0] for line in done.stdout.splitlines()[-len(NAMES) :]] == NAMES
 
     copy.rename("_schedule", "_plan")
     copy.rename("HandleLogits", "Logits")
-    done = status_command("--source", copy.root)
+    done = status_command("--source", copy.root, "--verbose")
     assert done.returncode == 1
     assert "skipped_steps: _torch.pyexecutor.py_executor:PyExecutor._schedule is missing" in done.stdout
     assert "mixed_widths: _torch.pyexecutor.handle_logits:HandleLogits.__call__ is" in done.stdout
