@@ -30,6 +30,8 @@ _PACKAGE = __name__.partition(".")[0]
 #: A score of n tokens may be off by the tolerance times √n: this many times the engine's own noise, but no
 #: less than the least. More noise than the most is itself a fault.
 _TIMES_NOISE, _LEAST_TOLERANCE, _MOST_NOISE = 7.0, 0.1, 0.5
+#: That of bfloat16, for an engine that gives no log-probabilities, such as a pipeline of 1.2.
+_USUAL_NOISE = 0.1
 #: How many tokens' log-probabilities a plain request gives at each step, and a plain pass at each position.
 _TOP_OF_STEP, _TOP_OF_PASS = 4, 12
 
@@ -61,6 +63,8 @@ class Probe:
     width: int = 1
     steps: int = STEPS
     pick: Pick | None = None
+    #: Only for a request that runs alone: 1.2's sampler fails on a batch of which some ask for them.
+    logprobs: int | None = None
     #: [rows, hidden], which follow the prompt's tokens.
     rows: torch.Tensor | None = None
 
@@ -95,27 +99,30 @@ class Round:
     def run(self) -> tuple[float, float]:
         """The largest gap in score for a token, and the tolerance. Raises `Mismatch`."""
         probes = self._probes()
-        control = replace(probes[0], width=1)
-        [(token_ids, _, steps)] = self._outputs(control, self._submit(control))
-        pending = [self._submit(control, token_ids), *map(self._submit, probes)]
-        noise = _noise(steps, self._plain_pass(pending.pop(0))[-control.steps - 1 :])
+        control = replace(probes[0], width=1, logprobs=_TOP_OF_STEP)
+        (alone,) = self._outputs(control, self._submit(control))
+        first_pass, *pending = [self._submit(control, list(alone.token_ids)), *map(self._submit, probes)]
+        steps, tops = _tops(alone.logprobs), self._plain_pass(first_pass)[-control.steps - 1 :]
+        noise = _noise(steps, tops) if len(steps) == control.steps else _USUAL_NOISE
         if not noise <= _MOST_NOISE:
             raise Mismatch(f"a plain request's log-probabilities are {noise:.2f} off those of a plain pass")
         tolerance = max(_LEAST_TOLERANCE, _TIMES_NOISE * noise)
 
         scored = []
         for probe, result in zip(probes, pending, strict=True):
-            for token_ids, score, _ in self._outputs(probe, result):
+            for output in self._outputs(probe, result):
                 if probe.pick:
-                    _check_picks(probe.pick, probe.prompt, token_ids)
+                    _check_picks(probe.pick, probe.prompt, list(output.token_ids))
                 else:
-                    scored.append((probe, token_ids, score))
+                    scored.append((probe, list(output.token_ids), output.cumulative_logprob))
         passes = [self._submit(probe, token_ids) for probe, token_ids, _ in scored]
         worst = 0.0
         for (probe, token_ids, score), tops in zip(scored, list(map(self._plain_pass, passes)), strict=True):
+            tops = tops[-probe.steps - 1 : -1]
             # A token that the pass does not list is at best as likely as the last that it does.
-            rows = zip(token_ids, tops[-probe.steps - 1 :], strict=False)
-            right = sum(top.get(token, min(top.values())) for token, top in rows)
+            right = sum(top.get(token, min(top.values())) for token, top in zip(token_ids, tops, strict=True))
+            if probe.width == 1:  # it has no score, but claims the best token at each step
+                score = sum(max(top.values()) for top in tops)
             if not (gap := abs(score - right) / math.sqrt(probe.steps)) <= tolerance:
                 raise Mismatch(f"an output of {probe} scores {score:.2f}, but {right:.2f} in a plain pass")
             worst = max(worst, gap)
@@ -189,24 +196,18 @@ class Round:
             mask = [False] * len(probe.prompt) + [True] * count + [False] * len(after)
             prompt |= {"prompt_embeds": probe.rows, "prompt_embeds_mask": mask}
         fields: dict[str, object] = {"max_tokens": probe.steps, "logits_processor": probe.pick}
+        fields["logprobs"] = probe.logprobs
         if scoring is not None:
             fields = {"max_tokens": 1, "prompt_logprobs": _TOP_OF_PASS}
         elif probe.width > 1:
             fields |= {"use_beam_search": True, "n": probe.width}
-        elif not probe.pick:
-            fields["logprobs"] = _TOP_OF_STEP
         params = names.SamplingParams(end_id=0, ignore_eos=True, detokenize=False, **fields)
         # With a salt of its own, it reuses no block, and no later request reuses one of its blocks.
         return self._llm.generate_async(prompt, params, cache_salt=f"{random.SystemRandom().random()}")
 
-    def _outputs(self, probe: Probe, result: Any) -> list[tuple[list[int], float, Tops]]:
-        """Each output's tokens, score and steps."""
-        found = []
-        for output in result.result().outputs:
-            token_ids, steps = list(output.token_ids), _tops(output.logprobs)
-            own = sum(top.get(token, math.nan) for token, top in zip(token_ids, steps, strict=False))
-            found.append((token_ids, output.cumulative_logprob if probe.width > 1 else own, steps))
-        lengths = [len(each) for each in {tuple(token_ids) for token_ids, _, _ in found}]
+    def _outputs(self, probe: Probe, result: Any) -> list[Any]:
+        found = result.result().outputs
+        lengths = [len(each) for each in {tuple(output.token_ids) for output in found}]
         if lengths != [probe.steps] * probe.width:
             raise Mismatch(f"{probe} gave distinct outputs of {lengths} tokens, rather than of {probe.steps}")
         return found
