@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import names
-from .hooks import Hook, within, wraps
+from .hooks import Hook, shape, within, wraps
 from .scopes import Scope, Swapped, shadowed
-from .source import Site
+from .source import SAMPLER, Site
 from .workers import holds_on_every_rank
 
 if TYPE_CHECKING:
@@ -95,6 +95,17 @@ def unseen_by_executor(executor: Any) -> Iterator[None]:
 def generates(llm: Any) -> bool:
     """False for a model that classifies, scores or embeds."""
     return names.is_generator(getattr(llm._hf_model_config, "architectures", None))
+
+
+@shape(Site(f"{SAMPLER}:SampleStateTensorsHostTorch.logprobs_state"))
+def gives_logprobs(llm_args: LlmArgs) -> bool:
+    """Whether a plain request may ask for them."""
+    return True
+
+
+@gives_logprobs.otherwise()
+def _on_one_rank(llm_args: LlmArgs) -> bool:
+    return llm_args.parallel_config.world_size == 1
 
 
 def model_size(llm: Any, name: str) -> int | None:

@@ -126,7 +126,7 @@ def all_that_a_user_sees(llm):
     # The check's own first prompt.
     prompt = random.Random(0).choices(range(models.VOCAB_SIZE // 8, models.VOCAB_SIZE // 2), k=29)
     first = llm.generate_async(prompt, sampling_params(llm, temperature=1.0, max_tokens=8)).result()
-    seen["first"] = first.request_id, first.cached_tokens, first.outputs[0].token_ids
+    seen["first"] = first.request_id, getattr(first, "cached_tokens", 0), first.outputs[0].token_ids
     seen["prefills"] = sum(
         each.inflight_batching_stats.num_ctx_tokens for each, _ in llm._executor.fetch_stats()
     )
@@ -158,6 +158,8 @@ ODD = {
     "rounded": {"dtype": "bfloat16", "kv_cache_config": {"max_tokens": 4096, "dtype": "fp8"}},
     "sliding": {"max_num_tokens": 32, "enable_chunked_prefill": True},
 }
+if hosts.before_1_3():
+    del ODD["no_beams"]  # that backend does not start there
 
 
 def test_odd_engines_pass(process, sliding_model):  # noqa: F811

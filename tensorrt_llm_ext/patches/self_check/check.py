@@ -30,7 +30,7 @@ _PACKAGE = __name__.partition(".")[0]
 #: A score of n tokens may be off by the tolerance times √n: this many times the engine's own noise, but no
 #: less than the least. More noise than the most is itself a fault.
 _TIMES_NOISE, _LEAST_TOLERANCE, _MOST_NOISE = 7.0, 0.1, 0.5
-#: That of bfloat16, for an engine that gives no log-probabilities, such as a pipeline of 1.2.
+#: That of bfloat16, for an engine that gives no log-probabilities, such as 1.2 on several ranks.
 _USUAL_NOISE = 0.1
 #: How many tokens' log-probabilities a plain request gives at each step, and a plain pass at each position.
 _TOP_OF_STEP, _TOP_OF_PASS = 4, 12
@@ -99,7 +99,8 @@ class Round:
     def run(self) -> tuple[float, float]:
         """The largest gap in score for a token, and the tolerance. Raises `Mismatch`."""
         probes = self._probes()
-        control = replace(probes[0], width=1, logprobs=_TOP_OF_STEP)
+        count = _TOP_OF_STEP if attempt.gives_logprobs(self._llm.args) else None
+        control = replace(probes[0], width=1, logprobs=count)
         (alone,) = self._outputs(control, self._submit(control))
         first_pass, *pending = [self._submit(control, list(alone.token_ids)), *map(self._submit, probes)]
         steps, tops = _tops(alone.logprobs), self._plain_pass(first_pass)[-control.steps - 1 :]
