@@ -42,6 +42,7 @@ class Ban(Recipe):
                 singles += sequence
             else:
                 raise ValueError(f"{self.name} can't ban an empty string or sequence")
+        self._after = {before: sorted(set(tokens)) for before, tokens in self._after.items()}
         self._always = np.unique(as_ids(singles, f"{self.name}'s entries"))
 
     def tokenized(self, tokenizer: Any) -> Recipe:
@@ -83,6 +84,7 @@ class _Banning(Rule):
                 row * edits.vocab_size + token
                 for row, tail in zip(rows, self._tails, strict=True)
                 for length in self._lengths
+                if length <= len(tail)
                 for token in self._after.get(tail[-length:], ())
             ]
             if places:
