@@ -51,13 +51,16 @@ def measure(recipe, peers, width, vocabulary, device, seed):
     chain = Chain(Plan((recipe,), end, (end,)), [1], 0, vocabulary, search)
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     flush, flushes, times = Edits.flush, [], []
+    size = len(
+        vocabulary.tokenizer
+    )  # it copies the vocabulary, and the next allocations pay for freeing that
 
     def timed_flush(edits):
         flushes.append(time.perf_counter())
         flush(edits)
 
     for count in range(STEPS):
-        logits = torch.zeros(width, len(vocabulary.tokenizer), device=device)
+        logits = torch.zeros(width, size, device=device)
         with mock.patch.object(Edits, "flush", timed_flush):
             wait()
             start = time.perf_counter()
