@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import numpy as np
 import torch
 
+from ..telemetry import warn_once
 from ..transfer import upload
+
+if TYPE_CHECKING:
+    from ..kernels.edits import EditKernels
 
 _BANNED = -torch.inf
 #: Sending a batch's edits to a GPU takes the host as long as launching about this many kernels.
@@ -42,7 +51,10 @@ class Edits:
         self._additions: list[tuple[np.ndarray, np.ndarray]] = []
         self._scalings: dict[float, list[np.ndarray]] = {}
         self._kept: list[tuple[range, np.ndarray]] = []
-        self._bitmasks: list[tuple[range, np.ndarray]] = []
+        self._bitmasks: list[tuple[range, np.ndarray, Sequence[int]]] = []
+
+    def kernels(self) -> EditKernels | None:
+        return _kernels(self.logits.device) if self.logits.dtype is torch.float32 else None
 
     def view(self, rows: range) -> torch.Tensor:
         return self.logits[rows.start : rows.stop]
@@ -68,9 +80,12 @@ class Edits:
     def keep_only(self, rows: range, places: np.ndarray) -> None:
         self._kept.append((rows, places))
 
-    def keep_bits(self, rows: range, bitmask: np.ndarray) -> None:
-        """bitmask: uint8 [rows, ceil(vocab / 8)], the lowest bit first; a clear bit bans its token."""
-        self._bitmasks.append((rows, bitmask))
+    def keep_bits(self, rows: range, bitmask: np.ndarray, choices: Sequence[int] = (0,)) -> None:
+        """bitmask: uint8 [masks, ceil(vocab / 8)], the lowest bit first; a clear bit bans its token.
+
+        choices: each row's mask. The masks are in the order of their first rows.
+        """
+        self._bitmasks.append((rows, bitmask, choices))
 
     def flush(self) -> None:
         if self._on_host is not None:
@@ -122,19 +137,31 @@ class Edits:
 
     def _flush_bitmasks_on_host(self, words: np.ndarray) -> None:
         """On the floats' bits: a choice per token would cost a CPU a wrong guess at every other one."""
-        for rows, bitmask in self._bitmasks:
-            for row, bits in zip(words[rows.start : rows.stop], bitmask, strict=True):
+        for rows, bitmask, choices in self._bitmasks:
+            for row, choice in zip(words[rows.start : rows.stop], choices, strict=True):
                 row ^= _BANNED_WORD
-                row &= _KEPT_WORDS.take(bits, axis=0, mode="clip").ravel()[: len(row)]
+                row &= _KEPT_WORDS.take(bitmask[choice], axis=0, mode="clip").ravel()[: len(row)]
                 row ^= _BANNED_WORD
 
     def _flush_bitmasks(self) -> None:
-        rows, bitmasks = zip(*self._bitmasks, strict=True)
+        rows, bitmasks, choices = zip(*self._bitmasks, strict=True)
+        *firsts, count = itertools.accumulate(map(len, bitmasks), initial=0)
+        chosen = [first + choice for first, some in zip(firsts, choices, strict=True) for choice in some]
+        masks = [bitmask.ravel() for bitmask in bitmasks]
+        if kernels := self.kernels():
+            numbers = np.array([*itertools.chain(*rows), *chosen], dtype=np.int32).view(np.uint8)
+            words = np.concatenate((numbers, *masks, numbers[: -count * bitmasks[0].shape[1] % 4])).view(
+                np.int32
+            )
+            kernels.mask(self.logits, upload(words, self.logits.device), len(chosen))
+            return
         # The table shares the masks' upload, so that nothing has to stay on the device.
-        sent = self._joined([_CLEAR_BITS, *(bitmask.ravel() for bitmask in bitmasks)])
+        sent = self._joined([_CLEAR_BITS, *masks])
         table, packed = sent[: len(_CLEAR_BITS)].view(torch.int64), sent[len(_CLEAR_BITS) :]
-        unpacked = table.index_select(0, packed.int()).view(torch.bool)
-        banned = unpacked.view(-1, 8 * bitmasks[0].shape[1])[:, : self.vocab_size]
+        unpacked = table.index_select(0, packed.int()).view(count, -1)
+        if count < len(chosen):
+            unpacked = unpacked[upload(np.array(chosen), self.logits.device)]
+        banned = unpacked.view(torch.bool)[:, : self.vocab_size]
         if span := adjoining(rows):
             self.view(span).masked_fill_(banned, _BANNED)
         else:
@@ -148,6 +175,19 @@ class Edits:
 
     def _row_index(self, rows: tuple[range, ...]) -> torch.Tensor:
         return row_index(rows, self.logits.device)
+
+
+@functools.cache
+def _kernels(device: torch.device) -> EditKernels | None:
+    if device.type != "cuda":
+        return None
+    try:
+        from ..kernels.edits import EditKernels
+
+        return EditKernels(device)
+    except Exception as error:  # Triton's compiler, its C compiler and its driver each raise their own
+        warn_once(f"Logits are edited in torch, because the Triton kernels failed: {error!r}")
+        return None
 
 
 def adjoining(spans: list[range] | tuple[range, ...]) -> range | None:

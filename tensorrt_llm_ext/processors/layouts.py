@@ -57,6 +57,11 @@ class Alike(NamedTuple):
     bytes: np.ndarray
     bits: np.ndarray
 
+    def among(self, mask: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The tokens and groups that uint8 [bytes] allows."""
+        is_legal = (mask.take(self.bytes, mode="clip") & self.bits).astype(bool) & (self.bytes < len(mask))
+        return self.tokens[is_legal], self.groups[is_legal]
+
 
 def alike_tokens(pieces: list[bytes]) -> list[Alike]:
     """By place."""

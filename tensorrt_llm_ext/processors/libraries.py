@@ -51,8 +51,8 @@ class Program(NamedTuple):
 
 
 class Mask(NamedTuple):
-    #: uint8 [bytes], a bit per token, the lowest first.
-    bits: np.ndarray
+    #: A bit per token, the lowest first.
+    bits: bytes
     #: Whether the text may end here.
     is_complete: bool
 
@@ -270,7 +270,7 @@ class _Llguidance:
     def mask(self) -> Mask:
         bits = self.native.compute_bitmask()
         self._raise_if_broken()
-        return Mask(np.frombuffer(bits, dtype=np.uint8), self.native.is_accepting())
+        return Mask(bits, self.native.is_accepting())
 
     def _raise_if_broken(self) -> None:
         if self.native.is_error():
@@ -317,5 +317,5 @@ class _Xgrammar:
     def mask(self) -> Mask:
         words = np.empty((1, (len(self._lexicon.pieces) + 31) // 32), dtype=np.int32)
         self._native.fill_next_token_bitmask(words, 0)
-        bits, end = words[0].view(np.uint8), self._lexicon.end_id
+        bits, end = words.tobytes(), self._lexicon.end_id
         return Mask(bits, bool(bits[end >> 3] >> (end & 7) & 1))

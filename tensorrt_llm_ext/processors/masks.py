@@ -11,8 +11,10 @@ from .libraries import Mask, Matcher
 
 _KEPT_MASKS = 1024
 _THREADS = min(8, os.cpu_count() or 1)
-#: A thread is woken for no less work than this.
-_SECONDS_PER_THREAD = 250e-6
+#: A thread is woken for no less work than this, which is what waking some took on a virtual machine.
+_SECONDS_PER_THREAD = 2e-3
+#: Masks are compared in full only if they agree in one byte of this many.
+_SAMPLE_STRIDE = 61
 
 
 class Masks:
@@ -22,6 +24,10 @@ class Masks:
         #: By state, the oldest first. They outlive their request.
         self._known: dict[Hashable, Mask] = {}
         self._threads = ThreadPoolExecutor(_THREADS, "masks")
+
+    def known(self, states: Sequence[Hashable | None]) -> list[Mask]:
+        """Those that need no matcher."""
+        return [mask for mask in map(self._known.get, states) if mask]
 
     def of(
         self, matchers: Sequence[Matcher], states: Sequence[Hashable | None], seconds_each: float
@@ -38,7 +44,7 @@ class Masks:
             new, seconds_each = self._computed(
                 [matchers[beams[0]] for beams in wanted.values()], seconds_each
             )
-            for (key, beams), mask in zip(wanted.items(), new, strict=True):
+            for (key, beams), mask in zip(wanted.items(), _interned(new), strict=True):
                 for beam in beams:
                     found[beam] = mask
                 if key is states[beams[0]]:
@@ -57,6 +63,13 @@ class Masks:
         masks = _each(matchers[:size])
         seconds_each = (time.thread_time() - start) / size
         return masks + [mask for other in others for mask in other.result()], seconds_each
+
+
+def _interned(masks: list[Mask]) -> list[Mask]:
+    """Most of a step's masks are equal. As one object they are hashed once, which is the slow part."""
+    samples: dict[bytes, Mask] = {}
+    likes = [samples.setdefault(mask.bits[::_SAMPLE_STRIDE], mask) for mask in masks]
+    return [like if like == mask else mask for like, mask in zip(likes, masks, strict=True)]
 
 
 def _each(matchers: list[Matcher]) -> list[Mask]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..transfer import upload
 from .edits import Edits
@@ -29,6 +30,8 @@ _NO_NGRAM_LIMIT = 1 << 30  # upstream's spelling of "unset"
 _WHOLE_PROMPT = 1 << 30
 #: The most that `repetition_penalty` may scale a score by, either way. An overflow would fail a whole batch.
 _MAX_SCALE = 1e6
+#: How often `repetition_penalty` looks for tokens that all beams have come to share.
+_STEPS_PER_SHARING = 64
 
 
 def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
@@ -111,15 +114,32 @@ class _Repeating(Rule):
     most_banned = 0
 
     def __init__(self, penalty: float, context: Context) -> None:
-        self._penalty = penalty
-        self._seen = History()
-        self._seen.tokens = np.unique(_real_tokens(context.prompt_token_ids, context))[None]
+        self._penalty, self._steps = float(penalty), 0
+        #: The distinct tokens that every beam has. Beams soon agree on their past, so few others are left.
+        self._shared = np.unique(_real_tokens(context.prompt_token_ids, context))
+        self._shared_on_device: torch.Tensor | None = None
+        self._own = History()
 
     def advance(self, move: Move) -> None:
-        self._seen.advance(move)
+        self._own.advance(move)
+        self._steps += 1
+        if self._steps % _STEPS_PER_SHARING == 0:
+            own = self._own.tokens
+            is_common = (own == own[0]).all(axis=0)
+            fresh = np.setdiff1d(np.unique(own[0, is_common]), self._shared, assume_unique=True)
+            self._shared, self._shared_on_device = np.append(self._shared, fresh), None
+            self._own.tokens = own.compress(~is_common, axis=1)
 
     def edit(self, edits: Edits, rows: range) -> None:
-        edits.penalize(edits.places(rows, self._seen.tokens), self._penalty)
+        logits, own = edits.logits, self._own.tokens
+        if edits.is_few and (kernels := edits.kernels()) and own.shape[1] <= kernels.MOST_OWN:
+            if self._shared_on_device is None:
+                self._shared_on_device = upload(self._shared, logits.device)
+            sent = upload(own, logits.device)
+            kernels.penalize(logits, rows.start, self._shared_on_device, sent, self._penalty)
+        else:
+            places = np.concatenate((edits.places(rows, self._shared), edits.places(rows, own)))
+            edits.penalize(places, self._penalty)
 
 
 @dataclass

@@ -50,7 +50,8 @@ class State(NamedTuple):
 
 class RegexStates:
     def __init__(self, pattern: str, longest_token: int) -> None:
-        root = _parse(pattern) if len(pattern) <= _LONGEST_PATTERN else None
+        self._sets: set[re.Pattern[str]] = set()
+        root = _parse(pattern, self._sets) if len(pattern) <= _LONGEST_PATTERN else None
         ways = root and _unfolded([(_Part(root),)])
         self.start = State(ways) if ways else None
         self._only_ascii = bool(_UNICODE_CLASS.search(pattern))
@@ -58,6 +59,14 @@ class RegexStates:
         self._horizon = longest_token + 1
         self.key = functools.lru_cache(_KEPT_MOVES)(self._key)
         self._step = functools.lru_cache(_KEPT_MOVES)(_step)
+        #: Characters that the same sets hold lead to the same state, so the first one seen stands for all.
+        self._firsts: dict[tuple[bool, ...], str] = {}
+        self._first_like = functools.lru_cache(_KEPT_MOVES)(self._like)
+
+    def _like(self, character: str) -> str | None:
+        if self._only_ascii and not _ASCII.match(character):
+            return None
+        return self._firsts.setdefault(tuple(not each.match(character) for each in self._sets), character)
 
     def _key(self, state: State) -> Hashable:
         """Equal for states with the same mask: counts that no one token can reach make no difference."""
@@ -69,15 +78,15 @@ class RegexStates:
         data = state.unfinished + piece
         text, used = codecs.utf_8_decode(data, "replace", False)
         ways: frozenset[tuple[_Part, ...]] | None = state.ways
-        for character in text:
-            if not ways or (self._only_ascii and not _ASCII.match(character)):
+        for character in map(self._first_like, text):
+            if not (ways and character):
                 return None
             ways = self._step(ways, character)
         return State(ways, data[used:]) if ways else None
 
 
-def _parse(pattern: str) -> _Group | None:
-    """The pattern is one that llguidance has compiled."""
+def _parse(pattern: str, sets: set[re.Pattern[str]]) -> _Group | None:
+    """The pattern is one that llguidance has compiled. Its sets of characters are added to `sets`."""
     groups, position = [_Group([[]])], int(pattern.startswith("^"))
     while pattern[position:] not in ("", "$"):
         if not (lexeme := _LEXEME.match(pattern, position)) or len(groups) > _DEEPEST:
@@ -85,9 +94,10 @@ def _parse(pattern: str) -> _Group | None:
         position, text, parts = lexeme.end(), lexeme[0], groups[-1].options[-1]
         if lexeme["set"]:
             try:
-                parts.append(_Part(re.compile(text)))
+                sets.add(characters := re.compile(text))
             except re.error:
                 return None
+            parts.append(_Part(characters))
         elif lexeme["repeat"]:
             if not parts:
                 return None

@@ -10,7 +10,7 @@ import xgrammar
 
 from tensorrt_llm_ext import processors as p
 from tensorrt_llm_ext.embedded import GuidedDecodingParams, SamplingParams
-from tensorrt_llm_ext.processors import compiler, forking, grammars, libraries, masks, plan, step
+from tensorrt_llm_ext.processors import compiler, forking, grammars, libraries, masks, matching, plan, step
 
 from .moving_beams import END, SIZE, Beams, walk
 
@@ -111,29 +111,62 @@ def test_shared_masks_equal_those_of_fresh_matchers(vocabulary):
             beams.move(chance.sample(legal, min(6, len(legal))))
 
 
+def test_matchers_rest_while_masks_are_known_and_then_catch_up(vocabulary, monkeypatch):
+    pattern, fed = "[a-c]{40}(ab|ba)[a-c]{3}the sea[a-c]+", []
+    tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer.backend_tokenizer.to_str(), eos_token=END)
+    consume = matching.Matching._consume
+    monkeypatch.setattr(matching.Matching, "_consume", lambda *args: fed.append(1) or consume(*args))
+    chance, beams, counts = random.Random(0), Beams([p.Regex(pattern)], 6, vocabulary), []
+    for _ in range(50):
+        legal = [(beam, token) for beam, tokens in enumerate(beams.allowed()) for token in tokens]
+        counts.append(len(fed))
+        right = []
+        for beam, history in enumerate(beams.histories):
+            matcher = llguidance.LLMatcher(tokenizer, llguidance.LLMatcher.grammar_from_regex(pattern))
+            assert matcher.consume_tokens(history)
+            right += [(beam, i) for i, bias in enumerate(matcher.compute_logit_bias()) if bias and i != END]
+        assert [pair for pair in legal if pair[1] != END] == right
+        beams.move(chance.sample(right, min(6, len(right))))
+    assert counts[10] == 0 < counts[-1]
+
+
+@pytest.mark.parametrize("piece", [b"1", b"<|end|>"])
+def test_a_token_against_a_known_mask_fails_at_once(vocabulary, piece):
+    beams = Beams([p.Regex("[a-z<|>]{99}")], 2, vocabulary)
+    for token in b"a", b"b", piece:
+        beams.allowed()
+        beams.move([(0, vocabulary.pieces.index(b"c")), (0, vocabulary.pieces.index(token))])
+    assert "lifted its ban" in step.run(torch.zeros(2, SIZE), [(beams.chain, 0)])[0]
+
+
 @pytest.mark.parametrize(
     ("pattern", "computed"), [("([a-z]+ )*[a-z]+", 1), ("[a-z]{1,500}", 1), ("(?i)[a-z]+", 8)]
 )
 def test_beams_in_one_state_share_one_mask(vocabulary, monkeypatch, pattern, computed):
     beams, counts = Beams([p.Regex(pattern)], 8, vocabulary), []
     beams.move([(0, token) for token in vocabulary.tokenizer.convert_tokens_to_ids(list("abcdefgh"))])
-    each = masks._each
-    monkeypatch.setattr(compiler.compiler_for(vocabulary.tokenizer), "masks", masks.Masks())
-    monkeypatch.setattr(masks, "_each", lambda matchers: counts.append(len(matchers)) or each(matchers))
+    known, compute = compiler.compiler_for(vocabulary.tokenizer), masks.Masks._computed
+    monkeypatch.setattr(known, "masks", masks.Masks())
+    monkeypatch.setattr(masks.Masks, "_computed", lambda *args: counts.append(len(args[1])) or compute(*args))
     beams.allowed()
     assert sum(counts) == computed
 
 
-def test_masks_from_several_threads_keep_their_order(vocabulary, monkeypatch):
+@pytest.mark.parametrize(
+    "grammar",
+    ['start: "a" /[0-3]/ | "b" /[4-6]/ | "c" /[7-9]/', 'root ::= "a" [0-3] | "b" [4-6] | "c" [7-9]'],
+)
+def test_masks_from_several_threads_keep_their_order(vocabulary, monkeypatch, grammar):
     monkeypatch.setattr(masks, "_THREADS", 3)
-    ready = p.Grammar('start: "a" /[0-3]/ | "b" /[4-6]/ | "c" /[7-9]/').tokenized(vocabulary.tokenizer)
-    start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, "lark").start
-    matchers = [start.copy() for _ in range(7)]
+    ready, known = (
+        p.Grammar(grammar).tokenized(vocabulary.tokenizer),
+        compiler.compiler_for(vocabulary.tokenizer),
+    )
+    matchers = [known.load(ready._spec, ready._program, ready._reach).start.copy() for _ in range(7)]
     assert all(map(lambda m, letter: m.accept(vocabulary.pieces.index(letter.encode())), matchers, "abcbaac"))
     threaded, _ = masks.Masks().of(matchers, [None] * 7, seconds_each=1)
-    assert [mask.bits.tobytes() for mask in threaded] == [
-        matcher.mask().bits.tobytes() for matcher in matchers
-    ]
+    assert threaded == [matcher.mask() for matcher in matchers]
+    assert len(set(threaded)) == 3
 
 
 def test_tokens_that_differ_in_white_space_pool_their_probability(vocabulary, place):

@@ -42,6 +42,13 @@ def test_a_built_in_equals_transformers(name, most_batched, few, place, monkeypa
     walk([pickle.loads(pickle.dumps(processor))], reference, place, among=range(1, 6))
 
 
+def test_a_ban_edits_each_place_once(monkeypatch):
+    counts = []
+    monkeypatch.setattr(edits.Edits, "ban", lambda _, places: counts.append(len(places)))
+    Beams([p.Ban([[5, 9]] * 50 + [[1] * length for length in range(3, 9)])], 1, prompt=[5]).edited()
+    assert counts == [1]
+
+
 def occurrences(input_ids, scores):
     for row, history in zip(scores, input_ids.tolist(), strict=True):
         for token, count in collections.Counter(history[1:]).items():
@@ -62,7 +69,8 @@ PENALTIES = {
 
 
 @pytest.mark.parametrize("name", PENALTIES)
-def test_a_penalty_equals_transformers(name, place):
+def test_a_penalty_equals_transformers(name, place, monkeypatch):
+    monkeypatch.setattr(penalties, "_STEPS_PER_SHARING", 3)
     recipe, reference = PENALTIES[name]
     among = {"1-gram": range(1, 40), "2-gram": range(1, 25), "6-gram": range(1, 4)}.get(name, range(4, 9))
     walk([recipe], reference, place, steps=20, among=among, on_log_probs=True)
@@ -191,22 +199,26 @@ def test_a_processor_that_exits_fails_alone():
 
 
 @needs_gpu
-def test_built_ins_never_wait_for_the_device(vocabulary):
+@pytest.mark.parametrize("few", [0, 100])
+def test_built_ins_never_wait_for_the_device(vocabulary, monkeypatch, few):
+    monkeypatch.setattr(edits, "_KERNELS_PER_UPLOAD", few)
     recipes = [entry[0] for entry in (*BUILT_INS.values(), *PENALTIES.values())]
-    recipes += [p.Regex("[a-z]+"), p.Boost([[1, 2]])]
-    jobs = [
-        (Beams([recipe, p.Allow(range(SIZE))], width, vocabulary).chain, 0)
-        for recipe in recipes
-        for width in (1, 2)
+    recipes += [p.Regex("[a-z]+"), p.JsonSchema({"type": "array"}), p.Boost([[1, 2]])]
+    recipes += [choice := p.Choice([[1, 2], [1, 3], [4, 5], [4, 6]]), choice.without([[4, 5]])]
+    requests = [
+        Beams([recipe, p.Allow(range(SIZE))], width, vocabulary) for recipe in recipes for width in (1, 2)
     ]
-    jobs = [(chain, 2 * index) for index, (chain, _) in enumerate(jobs)]
-    logits = torch.randn(2 * len(jobs), SIZE, device="cuda")
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        assert step.run(logits, jobs) == {}
-        assert step.check(logits, jobs, also_masked=range(len(jobs)))[1] is not None
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    jobs = [(beams.chain, 2 * index) for index, beams in enumerate(requests)]
+    for _ in range(2):
+        logits = torch.randn(2 * len(jobs), SIZE, device="cuda")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            assert step.run(logits, jobs) == {}
+            assert step.check(logits, jobs, also_masked=range(len(jobs)))[1] is not None
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        for beams, token in zip(requests, logits[::2].argmax(dim=1).tolist(), strict=True):
+            beams.move([(0, token)] * beams.width)
 
 
 def test_a_stop_token_may_only_complete_a_choice():
