@@ -46,7 +46,7 @@ def held(llm):
         return {"cells": cache.capacity - cache.free, "jobs": len(scheduler.running) + len(scheduler.waiting)}
     executor = executor_of(llm)
     for _ in range(40):  # an answer is sent just before its resources are freed
-        if not any((found := _held_by(executor)).values()):
+        if not any((found := held_by(executor)).values()):
             break
         time.sleep(0.05)
     return found
@@ -74,7 +74,7 @@ def assert_served(engine, requests, model="llama"):
     assert_idle(engine)
 
 
-def _held_by(executor):
+def held_by(executor):
     engine, managers = executor.model_engine, executor.resource_manager.resource_managers.values()
     slots = next(manager.slot_manager for manager in managers if hasattr(manager, "slot_manager"))
     padding = engine.cuda_graph_runner.padding_dummy_request is not None

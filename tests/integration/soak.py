@@ -1,23 +1,23 @@
 """Random requests, good and bad, on a small cache. scripts/soak.py and test_soak.py run it."""
 
+import contextlib
 import gc
-import random
-import re
+import os
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field
 
 import psutil
+import pytest
+import torch
 
 from tensorrt_llm_ext.beams.search import Search
-from tensorrt_llm_ext.processors import Ban, Bias
 from tensorrt_llm_ext.processors.chain import Chain
-from tensorrt_llm_ext.prompts import mixed_prompt
-from tests.harness import brute_force, models, oracle
-from tests.harness.requests import Request, answer_of, generate, sampling_params
+from tests.harness import models, oracle, ranks
+from tests.harness.requests import Answer, Request, answer_of, generate, sampling_params
 
-from . import embedding_prompts, processor_samples
-from .engine_state import assert_idle
+from .engine_state import held, held_by
+from .soak_cases import cases
+from .test_isolation import is_clear
 
 #: 32 blocks: the widest and longest requests below need most of them.
 ENGINE = {
@@ -26,48 +26,27 @@ ENGINE = {
     "kv_cache_config": {"max_tokens": 1024},
     "cuda_graph_config": {"batch_sizes": [1, 4, 8], "enable_padding": True},
 }
-_STOPS = ("e", "t", "he", "s ", " b", "o", "er", "n t", "a", "never")
-_GUIDES = ("(yes|no)", "[0-9]{2}[a-c]")
-_PROMPT_LENGTHS = (2, 5, 9, 17, 31, 32, 33, 64, 65, 96, 97, 128)
-
-
-@dataclass
-class Case:
-    kind: str
-    request: Request
-    #: What `transformers` needs to give the same answer.
-    generate_kwargs: dict = field(default_factory=dict)
-    #: For a bad request, words of its error.
-    error: str | None = None
-    #: It is aborted once this many of the requests before it have been answered.
-    aborted_after: int | None = None
-    streams: bool = False
-
-
-def fail_at_once(req_id, logits, token_ids, stream_ptr, client_id):
-    raise ValueError("a broken processor")
-
-
-def cases(seed, count):
-    rng = random.Random(seed)
-    found = [_bad(rng) if rng.random() < 0.1 else _good(rng) for _ in range(count)]
-    for index, case in enumerate(found):
-        case.streams = rng.random() < 0.3
-        if case.error is None and rng.random() < 0.1:
-            case.aborted_after = max(0, index - rng.choice([0, 1, 2, 4, 30]))  # running, or still queued
-    return found
+#: Batching changes a float32 logit of the tiny model by about this much.
+_ROUNDING = 2e-5
 
 
 def run_round(engine, seed, count, deadline):
-    """Asserts that every answer is right and nothing is left. Returns the outcomes, counted."""
-    batch, states_before = cases(seed, count), engine.call(_live_states)
-    answers, extra_responses = engine.call(_serve, batch, deadline=deadline)
-    assert extra_responses == 0
-    outcomes = Counter(_judge(case, answer) for case, answer in zip(batch, answers, strict=True))
-    assert_idle(engine)
-    left = engine.call(_live_states) - states_before
-    assert not left, left
-    return outcomes
+    """Returns the outcomes, counted, and a line for each request or leak that was not as it should be."""
+    batch, states_before = cases(seed, count), engine.call(_left_on_every_rank)
+    jobs = [(case.request, case.streams, case.aborted_after) for case in batch]
+    answers, extra_responses = engine.call(_serve, jobs, deadline=deadline)
+    outcomes, faults = Counter(), []
+    for index, (case, answer) in enumerate(zip(batch, answers, strict=True)):
+        try:
+            outcomes[_judge(case, answer)] += 1
+        except AssertionError as error:
+            is_tie = case.right is not None and _is_right_within_rounding(case, answer)
+            outcomes["right: a tie within rounding" if is_tie else "WRONG"] += 1
+            if not is_tie:
+                faults.append(f"request {index}: {error!s:.1500}\n  {case!r:.1500}\n  {answer!r:.1500}")
+    left = engine.call(_left_on_every_rank) - states_before
+    left += Counter(engine.call(held), responses=extra_responses)
+    return outcomes, faults + [f"left over: {dict(left)}"] * bool(left)
 
 
 def memory(llm):
@@ -85,95 +64,43 @@ def seconds_per_token(llm, queue_length):
     return (time.process_time() - start) / sum(len(answer.tokens[0]) for answer in answers)
 
 
-def _good(rng):
-    width, seed = rng.choice([1, 1, 1, 2, 3, 4, 5, 6, 7, 8]), rng.randrange(10**6)
-    # A few seeds recur, so that prompts share blocks.
-    prompt = models.prompt(rng.choice([0, 1, seed]), rng.choice(_PROMPT_LENGTHS))
-    fields = {"max_tokens": rng.choice([1, 2, 3, 5, 8, 13, 30])}
-    if width > 1:
-        fields |= {"length_penalty": rng.choice([0.0, 1.0]), "early_stopping": rng.choice([0, 1])}
-    tokens = rng.sample(range(1, models.VOCAB_SIZE), 60)
-    bias = {token: rng.uniform(1, 4) for token in tokens[:9]}
-    renormalised = {"renormalize_logits": True}
-    kinds = {
-        "plain": ({}, {}),
-        "stop": ({"stop_token_ids": tokens[:12]}, {}),
-        "ban": ({"logits_processor": Ban(tokens)}, {"suppress_tokens": tokens, **renormalised}),
-        "bias": ({"logits_processor": Bias(bias)}, {"logits_processor": [_adding(bias)], **renormalised}),
-        "stateful": ({"logits_processor": processor_samples.HistoryMask()}, processor_samples.HISTORY_MASK),
-        "penalty": ({"repetition_penalty": 1.5}, {"repetition_penalty": 1.5}),
-        "stop string": ({"stop": rng.sample(_STOPS, 6), "include_stop_str_in_output": True}, {}),
-        "guide": ({"guided_decoding": {"regex": rng.choice(_GUIDES)}, "max_tokens": 8}, {}),
-        "prompt logprobs": ({"prompt_logprobs": 1, "logprobs": 2}, {}),
-    }
-    kind = rng.choice(list(kinds))
-    own_fields, generate_kwargs = kinds[kind]
-    if kind == "stop string":
-        fields = {"max_tokens": fields["max_tokens"]}  # the brute-force search has the default ranking
-    # `transformers` shows its processors no prompt for embeddings, so those that read it are left out.
-    if kind in ("plain", "stop", "ban", "bias") and rng.random() < 0.3:
-        prompt, kind = embedding_prompts.spoken(seed, count=max(1, len(prompt) - 5)), "embedding"
-    return Case(kind, Request(prompt, width, **fields | own_fields), generate_kwargs)
-
-
-def _adding(bias):
-    def add(input_ids, scores):
-        scores = scores.clone()
-        scores[:, list(bias)] += scores.new_tensor(list(bias.values()))
-        return scores
-
-    return add
-
-
-def _bad(rng):
-    width, short = rng.choice([1, 3, 8]), models.prompt(0)
-    request, words = rng.choice(
-        [
-            (Request(models.prompt(0, 300), width), "max_seq_len"),
-            (Request(short, 9), "max_beam_width"),
-            (Request(short, 8, max_tokens=150), "KV cache"),
-            (Request([1, models.VOCAB_SIZE + 5], width), "oken"),
-            (Request(short, width, logits_processor=fail_at_once), "a broken processor"),
-            (Request(short, width, logits_processor=Ban([10**6])), "vocabulary"),
-            (Request(mixed_prompt(embedding_prompts.rows(0, 3)[:, :-1]), width), "63"),
-            (Request(short, 3, length_penalty=float("nan")), "length_penalty"),
-            (Request(short, width, stop=["", "x"]), "empty string"),
-            (Request(short, width, max_tokens="3"), "max_tokens"),
-            (Request([], width), "empty"),
-            (Request(short, n=3_000_000, temperature=1.0), "16,384"),
-            (Request(short, width, guided_decoding={"regex": "(a"}), "regex"),
-        ]
-    )
-    return Case("bad", request, error=words)
-
-
-def _serve(llm, batch):
-    futures = []
-    for case in batch:
-        try:
-            params = sampling_params(llm, **case.request.fields)
-            futures.append(llm.generate_async(case.request.prompt, params, streaming=case.streams))
-        except Exception as error:
-            futures.append(error)
-    answers = []
-    for index, future in enumerate(futures):
-        for case, victim in zip(batch, futures, strict=True):
-            if case.aborted_after == index:
-                victim.abort()
-        answers.append(_streamed(future) if batch[index].streams else answer_of(future))
+def _serve(llm, jobs):
+    futures, answers = [_submit(llm, request, streams) for request, streams, _ in jobs], []
+    for index, (future, (_, streams, _)) in enumerate(zip(futures, jobs, strict=True)):
+        waiting = zip(futures, jobs, strict=True)
+        victims = [each for each, (*_, after) in waiting if after == index and not isinstance(each, Answer)]
+        if streams and not isinstance(future, Answer):
+            answers.append(_streamed(future, victims))
+            continue
+        for victim in victims:
+            victim.abort()
+        answers.append(future if isinstance(future, Answer) else answer_of(future))
     generate(llm, [Request([1], max_tokens=2)])  # a second answer to any of them would arrive before this one
     return answers, sum(future.queue.qsize() for future in futures if hasattr(future, "queue"))
 
 
-def _streamed(future):
-    """The answer, with the texts that its deltas add up to."""
+def _submit(llm, request, streams):
+    try:
+        params = sampling_params(llm, **request.fields)
+    except (ValueError, TypeError) as error:
+        return Answer(error=f"RequestError from SamplingParams: {error}")
+    try:
+        return llm.generate_async(request.prompt, params, streaming=streams)
+    except Exception as error:
+        return answer_of(error)
+
+
+def _streamed(future, victims):
+    """The answer, or an error if its deltas don't add up to it. Its first response aborts `victims`."""
     texts = defaultdict(str)
     try:
-        for partial in () if isinstance(future, Exception) else future:
+        for partial in future:
+            while victims:
+                victims.pop().abort()
             for output in partial.outputs:
                 texts[output.index] += output.text_diff
     except Exception as error:
-        future = error
+        return answer_of(error)
     answer = answer_of(future)
     for index, output in enumerate(answer.outputs):
         if output.finish_reason != "cancelled" and texts[index] != output.text:
@@ -181,52 +108,98 @@ def _streamed(future):
     return answer
 
 
-def _judge_text(case, answer):
-    prompt, fields = case.request.prompt, case.request.fields
-    if case.kind == "guide":
-        pattern = fields["guided_decoding"]["regex"]
-        assert all(re.fullmatch(pattern, output.text) for output in answer.outputs), (case, answer)
-        return
-    tokenizer, stops = models.tokenizer("llama"), fields["stop"]
-
-    def ends(ids):
-        return ids[-1] == 0 or any(map(tokenizer.decode(ids).__contains__, stops))
-
-    if "n" in fields:
-        logits = brute_force.next_logits("llama", prompt)
-        found = brute_force.search(
-            lambda h: logits(h).log_softmax(dim=1), fields["max_tokens"], [fields["n"]], ends=ends
-        )
-        right = [output.token_ids for output in found]
-    else:
-        (ids,) = oracle.expected_tokens("llama", Request(prompt, max_tokens=fields["max_tokens"]))
-        right = [next((ids[:count] for count in range(1, len(ids)) if ends(ids[:count])), ids)]
-    assert answer.tokens == right, case
-
-
 def _judge(case, answer):
-    if case.error:
-        assert case.error in (answer.error or ""), (case, answer)
+    if answer.error:
+        is_meant = case.error in answer.error if case.error else case.kind == "odd fields"
+        assert is_meant and is_clear(answer.error), answer.error
         return "refused or failed"
-    assert answer.error is None, (case, answer)
-    if case.aborted_after is not None and "cancelled" in {output.finish_reason for output in answer.outputs}:
+    reasons = {output.finish_reason for output in answer.outputs}
+    if case.aborted_after is not None and "cancelled" in reasons:
         return "aborted under way" if any(answer.tokens) else "aborted while waiting"
-    if case.kind in ("guide", "stop string"):
-        _judge_text(case, answer)
-        return f"right: {case.kind}"
-    if case.kind == "prompt logprobs":
-        assert len(answer.outputs[0].prompt_logprobs) == len(case.request.prompt), case
-    expected = embedding_prompts.expected("llama", case.request, **case.generate_kwargs)
-    best, fields = expected[0], case.request.fields
-    stops_at_the_limit = best.stop_reason is not None and len(best.token_ids) + 1 == fields["max_tokens"]
-    if stops_at_the_limit and "n" not in fields and answer.outputs[0].finish_reason == "length":
-        # Upstream's sampler puts the length before a stop token, and so keeps that token.
-        best.token_ids, best.finish_reason = [*best.token_ids, best.stop_reason], "length"
-    oracle.assert_same(answer, expected, case)
-    return f"right: {case.kind}"
+    assert case.error is None, "it was served"
+    assert reasons and reasons <= {"stop", "length"}, reasons
+    if case.kind == "yes or no":
+        texts, fields = [output.text for output in answer.outputs], case.request.fields
+        assert set(texts) <= {"yes", "no"} and (case.streams or len(set(texts)) == len(texts)), fields
+    if case.right is None:
+        return f"served: {case.kind}"
+    _compare(case, answer)
+    if case.kind == "logprobs":
+        _compare_logprobs(case.request, answer)
+    return f"right: {'embeddings' if hasattr(case.request.prompt, 'parts') else case.kind}"
 
 
-def _live_states(llm):
-    """Searches and processor chains that are still reachable."""
-    gc.collect()
-    return Counter(type(item).__name__ for item in gc.get_objects() if type(item) in (Search, Chain))
+def _compare(case, answer):
+    right, fields = case.right(), case.request.fields
+    if case.streams:  # it has begun every output, and so ends each
+        right += right[-1:] * (fields.get("n", 1) - len(right))
+    assert len(answer.outputs) == len(right), right
+    for got, output in zip(answer.outputs, right, strict=True):
+        if output.token_ids is None:
+            output.token_ids = got.token_ids
+        is_plain = not fields.get("use_beam_search")
+        stops_at_the_limit = (
+            output.stop_reason is not None and len(output.token_ids) + 1 == fields["max_tokens"]
+        )
+        if is_plain and stops_at_the_limit and got.finish_reason == "length":
+            # Upstream's sampler puts the length before a stop token, and so keeps that token.
+            output.token_ids, output.finish_reason = [*output.token_ids, output.stop_reason], "length"
+        text = output.text or models.tokenizer("llama").decode(output.token_ids, skip_special_tokens=True)
+        # Upstream's stream never gives the bytes at its end that make no character.
+        unfinished = "\ufffd" if is_plain and case.streams else ""
+        assert (got.token_ids, got.text.rstrip(unfinished)) == (output.token_ids, text.rstrip(unfinished)), (
+            right
+        )
+    oracle.assert_same(answer, right, right)
+
+
+@torch.inference_mode()
+def _compare_logprobs(request, answer):
+    start, count = len(request.prompt), request.fields["logprobs"]
+    for output in answer.outputs:
+        ids = torch.tensor([request.prompt + output.token_ids])
+        rows = models.model("llama")(ids).logits[0].log_softmax(dim=1)  # [position, vocab]
+        positions = [
+            *zip(output.prompt_logprobs, rows[:start], [1] * start, strict=False),
+            *zip(output.logprobs, rows[start - 1 : -1], [count] * len(rows), strict=False),
+        ]
+        assert (len(output.prompt_logprobs), len(output.logprobs)) == (start, len(output.token_ids))
+        for entries, row, size in positions:
+            values = list(entries.values())
+            assert values == pytest.approx(row[list(entries)].tolist(), abs=1e-3)
+            assert sorted(values)[-size:] == pytest.approx(row.topk(size).values.tolist()[::-1], abs=1e-3)
+
+
+def _is_right_within_rounding(case, answer):
+    """Whether `transformers` gives this very answer once its logits are off by as much as rounding."""
+    noise = torch.Generator().manual_seed(0)
+
+    def disturb(module, inputs, logits):
+        return logits + _ROUNDING * torch.randn(logits.shape, generator=noise)
+
+    with models.model("llama").lm_head.register_forward_hook(disturb):
+        for _ in range(30):
+            with contextlib.suppress(AssertionError):
+                return bool(_judge(case, answer))
+    return False
+
+
+def _left_on_every_rank(llm):
+    held(llm)  # waits until it is idle
+    on_ranks = "OMPI_COMM_WORLD_SIZE" in os.environ
+    return sum(ranks.on_every_rank(_left_here), Counter()) if on_ranks else _left_here()
+
+
+def _left_here():
+    """Searches and processor chains that are still reachable, and what this rank's executors hold."""
+    for _ in range(10):  # a later stage frees a request a little after the first
+        gc.collect()
+        objects = gc.get_objects()
+        left = Counter(type(item).__name__ for item in objects if type(item) in (Search, Chain))
+        for item in objects:
+            if type(item).__name__ == "PyExecutor" and item.worker_started and not item.is_shutdown:
+                left += Counter(held_by(item))
+        if not left:
+            break
+        time.sleep(0.1)
+    return left
