@@ -13,13 +13,16 @@ from typing import TYPE_CHECKING, cast
 
 from ..seams import lifetime, names, schedule, startup, submit
 from ..seams.requests import family_id
-from .record import Patch
+from ..telemetry import logger
+from .record import Finding, Patch, State
 from .trial import NARROW, Ask, Failed, Skipped, Trial
 
 if TYPE_CHECKING:
     from ..seams.api import Llm, Result
     from ..seams.engine import Executor, Request
-    from ..seams.lifetime import Front, Helper, Intracomm
+    from ..seams.lifetime import Front, Intracomm, Sender
+
+    Send = Callable[[list[object]], None]
 
 PATCH = Patch(
     name="dead_loop",
@@ -30,6 +33,11 @@ PATCH = Patch(
     report="none known",
     remove_when="the end of a loop on any rank reaches the proxy, which fails its results and its health",
     can_change_tokens=False,
+    probe=lambda tree: (
+        Finding(State.ALREADY_UPSTREAM, "a loop's end reaches the proxy")
+        if lifetime.ends_ranks_itself(tree)
+        else None
+    ),
 )
 
 #: Apart from upstream's tags. A message this small is sent without waiting for its receiver.
@@ -80,33 +88,32 @@ def announce(executor: Executor, error: BaseException) -> None:
 
 
 @PATCH.on(lifetime.SENDING)
-def answer_all_after_death(helper: Helper, send: Callable[[], object]) -> None:
-    worker = helper.worker
+def answer_all_after_death(worker: Sender, responses: list[object], send: Send) -> None:
     if (state := getattr(worker.engine, "ext", None)) is None:  # the C++ executor
-        send()
+        send(responses)
         return
     if state.death_is_told:
         time.sleep(_POLL_S)  # upstream would spin
         return
-    cause = state.death or (lifetime.has_hung(worker.engine) and f"{_STOPPED}: its loop hangs")
     try:
-        send()  # what was finished in time
-    finally:
-        if cause:
-            state.death_is_told = True
-            _close(helper, cause)
+        send(responses)  # after a death, what was finished in time
+    except names.EventLoopShutdownError:  # they are queued, and an asyncio loop that asked for one has ended
+        pass
+    except Exception as error:  # the rest of them is lost
+        logger.exception("Responses could not be sent")
+        state.death = state.death or f"{_STOPPED}: sending responses raised {type(error).__name__}: {error}"
+    if cause := state.death or (lifetime.has_hung(worker.engine) and f"{_STOPPED}: its loop hangs"):
+        state.death_is_told = True
+        _close(worker, send, cause)
 
 
-def _close(helper: Helper, cause: str) -> None:
-    worker = helper.worker
-    queues = worker.postproc_queues or ([worker.result_queue] if worker.result_queue else [])
-    if not queues:
+def _close(worker: Sender, send: Send, cause: str) -> None:
+    if queues := worker.postproc_queues or ([worker.result_queue] if worker.result_queue else []):
+        send([names.ErrorResponse(each, cause, each) for each in list(worker._results)])
+        lifetime.close_responses(worker, queues, cause)
+    else:
         worker.ext.death = cause
         fail_waiting(worker)
-        return
-    helper.responses_handler([names.ErrorResponse(each, cause, each) for each in list(worker._results)])
-    while queues:  # a postprocess worker is gone after this, and telling it again at shutdown would block
-        queues.pop().put(None)
 
 
 @PATCH.on(schedule.ACTIVATED)
@@ -123,7 +130,7 @@ def wind_down(executor: Executor, new_requests: list[Request]) -> None:
 @PATCH.on(lifetime.CLOSED)
 def fail_waiting(front: Front) -> None:
     state = front.ext
-    reason = "it has been shut down" if front.doing_shutdown else "its workers' log has the cause"
+    reason = "it has been shut down" if lifetime.is_closing(front) else "its workers' log has the cause"
     state.death = state.death or f"{_STOPPED}: {reason}"
     lifetime.fail_waiting(front, state.death)
 

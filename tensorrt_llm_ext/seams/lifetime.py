@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from . import names
 from .hooks import Hook, shape, tell, wraps
-from .source import EXECUTOR, PYEXECUTOR, Site
+from .source import EXECUTOR, PYEXECUTOR, Site, SourceTree
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -44,8 +44,6 @@ if TYPE_CHECKING:
 
         worker: Sender
 
-        def responses_handler(self, responses: list[object]) -> None: ...
-
     class Intracomm(Protocol):
         rank: int
         size: int
@@ -56,6 +54,9 @@ if TYPE_CHECKING:
 
 
 _PROXY = "executor.proxy:GenerationExecutorProxy"
+_RPC_MIXIN = "executor.rpc_proxy_mixin:RpcExecutorMixin"
+#: The client id of the response that tells an rpc proxy of the end.
+_NOBODY = -1
 _DETECTS_HANGS = (
     Site(f"{EXECUTOR}.shutdown", mentions=("hang_detector",)),
     Site(f"{PYEXECUTOR}.hang_detector:HangDetector.detected", mentions=("_detected",)),
@@ -68,12 +69,16 @@ LOOP_FAILED: Hook[Callable[[Executor, BaseException], None]] = Hook(
         Site(f"{EXECUTOR}.shutdown", mentions=("shutdown_event", "worker_thread")),
     )
 )
-#: In the worker's thread that sends responses: stands for one round of that.
-SENDING: Hook[Callable[[Helper, Callable[[], object]], None]] = Hook()
+#: In the worker, at least ten times a second: stands for its sending of these responses, which may be none.
+SENDING: Hook[Callable[[Sender, list[object], Callable[[list[object]], None]], None]] = Hook()
 #: In the caller's process: no more responses will come.
 CLOSED: Hook[Callable[[Front], None]] = Hook()
 #: Whether it takes no more requests, which is also what the server's health route asks.
 IS_DOWN: Hook[Callable[[Front], bool]] = Hook()
+
+
+def ends_ranks_itself(tree: SourceTree) -> bool:
+    return tree.has(Site(f"{EXECUTOR}._event_loop_wrapper", mentions=("hard_kill_on_rank_crash",)))
 
 
 def ended(executor: Any) -> threading.Event:
@@ -104,6 +109,18 @@ def _join_another_thread(executor: Any) -> None:
     executor.shutdown_event.set()
 
 
+def is_closing(front: Front) -> bool:
+    by_rpc: threading.Event | None = getattr(front, "_shutdown_event", None)
+    return front.doing_shutdown or (by_rpc is not None and by_rpc.is_set())
+
+
+def close_responses(worker: Sender, queues: list[Queue], cause: str) -> None:
+    """Tells the proxy that no more will come."""
+    is_rpc = hasattr(worker, "_response_queue")
+    while queues:  # a postprocess worker is gone after this, and telling it again at shutdown would block
+        queues.pop().put([names.ErrorResponse(_NOBODY, cause, _NOBODY)] if is_rpc else None)
+
+
 def fail_waiting(front: Front, message: str) -> None:
     """Every result that is still waiting raises."""
     while True:
@@ -124,11 +141,20 @@ def _clean_up(clean_up: Callable[[], None], executor: Executor) -> None:
     clean_up()
 
 
-@wraps(Site("executor.base_worker:AwaitResponseHelper.__call__", mentions=("responses_handler",)), SENDING)
-def _send(send: Callable[..., object], helper: Helper, *args: object, **kwargs: object) -> bool:
+@wraps(Site("executor.base_worker:AwaitResponseHelper.responses_handler", ("responses",)), SENDING)
+def _send(send: Callable[[list[object]], None], helper: Helper, responses: list[object]) -> None:
     (handler,) = SENDING.handlers
-    handler(helper, lambda: send(*args, **kwargs))
-    return True
+    handler(helper.worker, responses, send)
+
+
+@wraps(Site(f"{_RPC_MIXIN}.handle_responses", ("responses",), ("_results",), "RpcExecutorMixin"), CLOSED)
+def _receive_by_rpc(receive: Callable[[list[Any]], object], proxy: Front, responses: list[Any]) -> None:
+    for notice in [each for each in responses if getattr(each, "client_id", None) == _NOBODY]:
+        proxy.ext.death = notice.error_msg
+        responses.remove(notice)
+    receive(responses)
+    if proxy.ext.death:
+        tell(CLOSED, proxy)
 
 
 @wraps(Site(f"{_PROXY}.dispatch_result_task", mentions=("_results",)), CLOSED, plain=True)
@@ -138,6 +164,7 @@ def _dispatch(dispatch: Callable[[], bool], proxy: Front) -> bool:
     return goes_on
 
 
+@wraps(Site("executor.rpc_proxy:GenerationExecutorRpcProxy.shutdown", only_with="orchestrator_type"), CLOSED)
 @wraps(Site(f"{_PROXY}.shutdown", mentions=("mpi_futures",)), CLOSED)
 @wraps(Site("executor.worker:GenerationExecutorWorker.shutdown", mentions=("doing_shutdown",)), CLOSED)
 def _shut_down(shut_down: Callable[[], None], front: Front) -> None:

@@ -1,12 +1,16 @@
 """When the loop dies, or the engine is shut down, nothing waits for ever."""
 
+import asyncio
+import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.harness import Request, answer_of, models, sampling_params
 from tests.harness import ranks as each_rank
+from tests.harness.processes import run_python
 
 from .test_streaming import stream
 from .test_whole_answers import TEXT, spelling
@@ -60,6 +64,62 @@ def test_a_dead_loop_fails_results_and_health(trtllm_host, engines):
     assert_said_so(*engines.get(trtllm_host).call(lambda llm: die_and_shut_down(new_engine(llm), 0)))
 
 
+def fail_to_send(llm):
+    def fail(responses):
+        if responses:
+            raise RuntimeError(CAUSE)
+
+    with new_engine(llm) as llm:
+        llm._executor._await_response_helper.handle_for_worker = fail
+        return answer_of(submit(llm, 1)[0]).error, llm._check_health()
+
+
+def test_responses_that_cannot_be_sent_stop_the_engine(trtllm_host, engines):
+    error, is_healthy = engines.get(trtllm_host).call(fail_to_send)
+    assert "The engine has stopped" in error and CAUSE in error and not is_healthy
+
+
+def leave_a_stream_behind(llm):
+    async def start():
+        return submit(llm, 1)[0]
+
+    with new_engine(llm) as llm:
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(start())
+        loop.close()
+        with ThreadPoolExecutor(1) as without_loop:
+            return without_loop.submit(
+                lambda: [answer_of(submit(llm, 1)[0]).error for _ in range(2)]
+            ).result()
+
+
+def test_a_request_that_outlives_its_asyncio_loop_harms_no_other(trtllm_host, engines):
+    assert engines.get(trtllm_host).call(leave_a_stream_behind) == [None, None]
+
+
+def break_it_from_within(req_id, logits, token_ids, stream_ptr, client_id):
+    break_the_loop(each_rank.number())
+
+
+INTERRUPTED = """
+import signal, time
+import tensorrt_llm_ext
+from tensorrt_llm import LLM, SamplingParams
+from tests.integration.test_dead_loop import SMALL, answer_of, break_it_from_within, models
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+llm = LLM(models.path("llama"), kv_cache_config={"max_tokens": 512}, **SMALL)
+print(answer_of(llm.generate_async([1], SamplingParams(logits_processor=break_it_from_within))).error)
+signal.raise_signal(signal.SIGINT)
+time.sleep(1000)
+"""
+
+
+def test_an_interrupt_ends_the_program_and_its_dead_worker(trtllm_host):
+    code, output = run_python(trtllm_host, ["-c", INTERRUPTED], spawns=True)
+    assert "The engine has stopped" in output and code == -signal.SIGINT, output
+
+
 def shut_down_in_flight(llm):
     results = submit(llm := new_engine(llm), 9)
     llm.shutdown()
@@ -101,6 +161,15 @@ def test_shutdown_of_a_pipeline_fails_what_is_in_flight(trtllm_host, engines, ra
 
     answer = engines.get(trtllm_host, **SMALL | {"max_seq_len": 63}, **ranks).call(shut_down)  # for it alone
     assert "shut down" in answer.error if answer.error else answer.outputs[0].finish_reason == "cancelled"
+
+
+@pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
+def test_under_the_rpc_orchestrator(trtllm_host, engines, ranks):
+    engine = engines.get(trtllm_host, orchestrator_type="rpc", **SMALL, **ranks)
+    try:
+        assert_said_so(*engine.call(die_and_shut_down, 1))
+    finally:
+        engine.discard()
 
 
 @pytest.mark.covers("dead_loop")
