@@ -14,6 +14,12 @@ MAX_STOP_STRINGS = 1024
 #: Of all a request's stop strings together, in UTF-8.
 MAX_STOP_BYTES = 65_536
 MAX_STOP_TOKEN_IDS = 262_144
+#: Of all a request's samples together, since each sample's processors go through them.
+MAX_STOP_TOKEN_IDS_IN_ALL = 2**20
+#: For `bad`, whose strings are tokenized one by one.
+MAX_BAD_STRINGS, MAX_BAD_BYTES = 16_384, 262_144
+#: Each is a Python object, made in a thread that serves everyone. A few at each position have no limit.
+MAX_LOGPROBS, FEW_LOGPROBS = 2**22, 100
 #: For `n` and `best_of`. An output is made for each before any engine sees the request.
 MAX_SEQUENCES = 16_384
 #: A temperature above 0 is brought within these, so that logits can be divided by it in float32.
@@ -50,7 +56,10 @@ def check_fields(params: Any) -> None:
         if (value := getattr(params, name)) is not None:
             _check_limit(len(as_int32(value, name)), MAX_STOP_TOKEN_IDS, name, "ids")
     checked_stop_strings(params.stop)
-    as_strings(params.bad, "bad")
+    if params.stop_token_ids is not None and not params.use_beam_search:
+        in_all = len(params.stop_token_ids) * int(params.best_of)
+        _check_limit(in_all, MAX_STOP_TOKEN_IDS_IN_ALL, "stop_token_ids", "ids for all samples together")
+    _limited_strings(params.bad, "bad", MAX_BAD_STRINGS, MAX_BAD_BYTES)
     as_strings(params.additional_model_outputs, "additional_model_outputs")
 
 
@@ -76,12 +85,21 @@ def as_strings(given: object, name: str) -> tuple[str, ...]:
 
 
 def checked_stop_strings(stop: object) -> tuple[str, ...]:
-    strings = as_strings(stop, "stop")
-    _check_limit(len(strings), MAX_STOP_STRINGS, "stop", "strings")
-    _check_limit(len("".join(strings).encode()), MAX_STOP_BYTES, "stop", "bytes in all")
+    strings = _limited_strings(stop, "stop", MAX_STOP_STRINGS, MAX_STOP_BYTES)
     if "" in strings:
         raise ValueError("stop must not hold an empty string: every text contains it")
     return strings
+
+
+def check_logprob_total(params: Any, prompt_len: int, new_tokens: int) -> None:
+    for name, positions in (("prompt_logprobs", prompt_len), ("logprobs", new_tokens * int(params.best_of))):
+        count = int(getattr(params, name) or 0)
+        if count > FEW_LOGPROBS and count * positions > MAX_LOGPROBS:
+            raise ValueError(
+                f"{name}={count} at {positions:,} positions makes {count * positions:,} log-probabilities, "
+                f"and the limit is {MAX_LOGPROBS:,}. Ask for at most {FEW_LOGPROBS}, for fewer tokens, or "
+                "for logits."
+            )
 
 
 def usable_temperature(temperature: float | None) -> float:
@@ -96,6 +114,13 @@ def within_range(rows: Tensor) -> Tensor:
 
 def check_stop_token_count(count: int) -> None:
     _check_limit(count, MAX_STOP_TOKEN_IDS, "stop_token_ids", "ids")
+
+
+def _limited_strings(given: object, name: str, most_strings: int, most_bytes: int) -> tuple[str, ...]:
+    strings = as_strings(given, name)
+    _check_limit(len(strings), most_strings, name, "strings")
+    _check_limit(len("".join(strings).encode()), most_bytes, name, "bytes in all")
+    return strings
 
 
 def _check_limit(count: int, limit: int, name: str, unit: str) -> None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..telemetry import warn_once
-from .fields import check_stop_token_count, checked_stop_strings, usable_temperature
+from .fields import as_int32, check_stop_token_count, checked_stop_strings, usable_temperature
 
 #: Sampling fields that beam search ignores, with the values that count as unset.
 IGNORED_WITH_BEAMS = {
@@ -126,10 +126,6 @@ def check_logprob_counts(params: Any, vocab_size: int) -> None:
             )
 
 
-def _fits_int32(value: Any, lowest: int) -> bool:
-    return isinstance(value, numbers.Integral) and lowest <= int(value) < 2**31
-
-
 def _check(params: Any) -> None:
     for name in ("length_penalty", "beam_search_diversity_rate", "temperature"):
         value = getattr(params, name)
@@ -143,8 +139,9 @@ def _check(params: Any) -> None:
         raise ValueError(f"min_tokens must be an integer, got {params.min_tokens!r}")
     check_stop_token_count(len(params.stop_token_ids or ()))
     for name, lowest in (("beam_width_array", 1), ("stop_token_ids", 0)):
-        for value in getattr(params, name) or ():
-            if not _fits_int32(value, lowest):
-                raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {value!r}")
-    if params.end_id is not None and not _fits_int32(params.end_id, -(2**31)):
+        if (least := min(as_int32(getattr(params, name) or (), name), default=lowest)) < lowest:
+            raise ValueError(f"{name} must hold integers from {lowest} to 2**31 - 1, got {least}")
+    if params.end_id is not None and not (
+        isinstance(params.end_id, numbers.Integral) and -(2**31) <= int(params.end_id) < 2**31
+    ):
         raise ValueError(f"end_id must be an integer below 2**31, got {params.end_id!r}")

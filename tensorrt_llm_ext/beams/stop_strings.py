@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import weakref
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -193,11 +194,11 @@ class EndingMasks:
     def __init__(self, device: torch.device) -> None:
         containing = functools.lru_cache(_CACHED_MASKS // 8)(_containing)
 
-        def build(vocabulary: Vocabulary | None, key: MaskKey, size: int) -> torch.Tensor:
-            all_completions, stop_tokens = key
+        def build(
+            vocabulary: Vocabulary | None, completions: tuple[Completions, ...], size: int
+        ) -> torch.Tensor:
             mask = np.zeros(size, dtype=bool)
-            mask[[token for token in stop_tokens if token < size]] = True
-            for strings, skips_special, is_first, remainders in all_completions:
+            for strings, skips_special, is_first, remainders in completions:
                 assert vocabulary is not None
                 found = containing(vocabulary, strings, is_first).copy()
                 for remainder in remainders:
@@ -207,8 +208,21 @@ class EndingMasks:
                 mask[: len(found)] |= found[:size]
             return upload(mask, device)
 
-        #: `(vocabulary, key, the logits' length)` to bool [length] on the device.
-        self.get = functools.lru_cache(_CACHED_MASKS)(build)
+        self._device, self._of_strings = device, functools.lru_cache(_CACHED_MASKS)(build)
+        #: By the `id` of a request's stop tokens, until they go: they are too large to keep or to compare.
+        self._of_tokens: dict[int, torch.Tensor] = {}
+
+    def get(self, vocabulary: Vocabulary | None, key: MaskKey, size: int) -> torch.Tensor:
+        """Bool [size] on the device, where `size` is the logits' length."""
+        completions, stop_tokens = key
+        if not stop_tokens:
+            return self._of_strings(vocabulary, completions, size)
+        if (mask := self._of_tokens.get(id(stop_tokens))) is None:
+            tokens, flags = np.fromiter(stop_tokens, np.int64), np.zeros(size, dtype=bool)
+            flags[tokens[tokens < size]] = True
+            mask = self._of_tokens[id(stop_tokens)] = upload(flags, self._device)
+            weakref.finalize(stop_tokens, self._of_tokens.pop, id(stop_tokens))
+        return mask | self._of_strings(vocabulary, completions, size) if completions else mask
 
 
 def _containing(vocabulary: Vocabulary, strings: frozenset[bytes], is_first: bool) -> np.ndarray:

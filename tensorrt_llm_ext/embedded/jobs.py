@@ -133,22 +133,37 @@ class BeamJob(Job):
         return [self.search.prefix(self.search.settled_length())] * self.search.options.returned
 
 
+def samples(request: Request, rows: Rows | None, vocabulary: Vocabulary | None) -> list[Job]:
+    """The jobs of a request of width 1. They share its stops, which may be large."""
+    params, matcher = request.params, None
+    if vocabulary and (strings := stop_strings(params)):
+        matcher = StopStrings(strings, vocabulary, params.skip_special_tokens, max(0, params.min_tokens or 0))
+    tokens = frozenset(() if params.ignore_eos else params.stop_token_ids or ())
+    return [
+        SingleJob(request, rows, vocabulary, index, tokens, matcher) for index in range(params.best_of or 1)
+    ]
+
+
 class SingleJob(Job):
     def __init__(
-        self, request: Request, rows: Rows | None, vocabulary: Vocabulary | None, index: int
+        self,
+        request: Request,
+        rows: Rows | None,
+        vocabulary: Vocabulary | None,
+        index: int,
+        stop_tokens: frozenset[int],
+        matcher: StopStrings | None,
     ) -> None:
         super().__init__(request, rows, 1)
         params = request.params
         self.chain = request.chain(vocabulary)
         self._random = None if is_greedy(params) else sampling.generator(params.seed, index)
         self._scored = is_scored(params)
-        self._text: Text | None = None
-        if vocabulary and (strings := stop_strings(params)):
-            waiting = max(0, params.min_tokens or 0)
-            self._text = Text(StopStrings(strings, vocabulary, params.skip_special_tokens, waiting))
-        self._stop_tokens = frozenset(() if params.ignore_eos else params.stop_token_ids or ())
+        self._stop_tokens, self._text = stop_tokens, None if matcher is None else Text(matcher)
         self._tokens: list[int] = []
         self._positions: list[sampling.Position] = []
+        #: The score of no tokens, of the first, of the first two, and so on.
+        self._totals = [0.0]
         self._ending = Ending.NONE
 
     def beam_span(self) -> Span:
@@ -174,6 +189,7 @@ class SingleJob(Job):
         if self._scored:
             scored = processed if params.logprobs_mode == "processed" else logits
             self._positions.append(sampling.position(scored, token, params.logprobs or 0))
+            self._totals.append(self._totals[-1] + self._positions[-1][token][0])
         self._ending = self._ending_after(token)
 
     def _ending_after(self, token: int) -> Ending:
@@ -203,6 +219,6 @@ class SingleJob(Job):
 
     def _output(self, length: int) -> BeamOutput:
         tokens, positions = self._tokens[:length], self._positions[:length]
-        total = sum(position[token][0] for token, position in zip(tokens, positions, strict=False))
+        total = self._totals[len(positions)]
         asked = self.request.params.logprobs is not None
         return BeamOutput(tokens, [0] * length, total, positions if asked else None, self._ending)

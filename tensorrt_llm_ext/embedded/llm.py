@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from ..beams.fields import as_strings, check_logprob_total
 from ..beams.options import beam_width, check_logprob_counts
 from ..processors.plan import make_plan
 from ..prompts import checks
@@ -21,7 +22,7 @@ from ..telemetry import warn_once
 from ..vocabulary import Vocabulary
 from . import checkpoint
 from .engine import Engine
-from .jobs import BeamJob, Job, Request, SingleJob
+from .jobs import BeamJob, Job, Request, samples
 from .limits import Limits, cache_tokens
 from .model import Model
 from .params import KvCacheConfig, SamplingParams, check_integer, for_request
@@ -166,12 +167,13 @@ class LLM:
         if params.stop and self.tokenizer is None:
             raise ValueError("stop strings need a tokenizer, and this LLM has none; use stop_token_ids")
         max_new_tokens = self._limits.max_new_tokens(len(prompt), params)
+        check_logprob_total(params, len(prompt), max_new_tokens)
         request = Request(
             next(self._request_ids), prompt, params, max_new_tokens, make_plan(params, self.tokenizer)
         )
         if beam_width(params) > 1:
             return [BeamJob(request, rows, self._vocabulary)]
-        return [SingleJob(request, rows, self._vocabulary, index) for index in range(params.best_of or 1)]
+        return samples(request, rows, self._vocabulary)
 
     def _resolve(self, prompt: Any, params: SamplingParams) -> ResolvedPrompt:
         if is_embedding_prompt(prompt):
@@ -186,6 +188,7 @@ class LLM:
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise ValueError("The prompt is text, but this LLM has no tokenizer: give token ids")
+            as_strings(prompt, "The prompt")
             limit = params.truncate_prompt_tokens
             prompt = self.tokenizer.encode(
                 prompt, add_special_tokens=params.add_special_tokens, truncation=bool(limit), max_length=limit

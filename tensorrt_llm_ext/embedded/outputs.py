@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ..beams.growing_text import GrowingText
 from ..beams.news import Ending
 from ..beams.search import BeamOutput
 from ..beams.stop_strings import cut_at_stop
@@ -45,6 +46,7 @@ class CompletionOutput:
     generation_logits: torch.Tensor | None = None
     #: The lengths of text, token_ids and logprobs at the stream's previous item.
     _seen: tuple[int, int, int] = field(default=(0, 0, 0), repr=False, compare=False)
+    _growing: GrowingText = field(default_factory=GrowingText, repr=False, compare=False)
 
     @property
     def length(self) -> int:
@@ -82,13 +84,13 @@ def fill(output: CompletionOutput, found: BeamOutput, job: Job, tokenizer: Any, 
             output.generation_logits = torch.stack(rows)
     prompt = [] if params.exclude_input_from_output else job.request.prompt
     if tokenizer is not None and params.detokenize:
-        words = [token for token in prompt if token < vocab_size]  # an embedded position has no text
-        output.text = _decode(words + output.token_ids, job, tokenizer)
         if job.finished:
+            words = [token for token in prompt if token < vocab_size]  # an embedded position has no text
+            output.text = _decode(words + output.token_ids, job, tokenizer)
             kept = words + output.token_ids[: max(0, params.min_tokens or 0)]
             _cut_text(output, job, len(_decode(kept, job, tokenizer)))
-        else:
-            output.text = output.text.rstrip("\N{REPLACEMENT CHARACTER}")  # its other bytes may yet come
+        else:  # a stream, which has no prompt
+            output.text = output._growing.of(output.token_ids, lambda ids: _decode(ids, job, tokenizer))
     output.token_ids = prompt + output.token_ids
 
 
@@ -107,7 +109,9 @@ def _cut_tokens(output: CompletionOutput, ending: Ending, job: Job, tokenizer: A
     if ending == Ending.TOKEN and output.token_ids[-1] != params.end_id:
         stops = {output.token_ids[-1]: output.token_ids[-1:]}
     elif ending == Ending.STRING:
-        stops = {text: tokenizer.encode(text, add_special_tokens=False) for text in stop_strings(params)}
+        whole = tokenizer.decode(output.token_ids, clean_up_tokenization_spaces=False)
+        present = (text for text in stop_strings(params) if text in whole)
+        stops = {text: tokenizer.encode(text, add_special_tokens=False) for text in present}
     for reason, tokens in stops.items():
         if tokens and output.token_ids[-len(tokens) :] == tokens:
             output.stop_reason = reason

@@ -17,7 +17,7 @@ from .trial import Ask, Trial
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from ..seams.api import Llm, Params, Worker
+    from ..seams.api import Llm, Params, Submission, Worker
     from ..seams.engine import Batch, Executor, Request
     from ..seams.submit import AllParams
 
@@ -43,6 +43,7 @@ _RANGES = {
     "temperature": (0, math.inf),
 }
 _RANGES_WITHOUT_BEAMS = {"top_k": (0, _INT32), "top_p_reset_ids": (0, _INT32), "seed": (0, 2**64 - 1)}
+_IDS = "prompt_token_ids"
 _EMPTY = "The prompt is empty: it needs at least one token"
 
 
@@ -65,6 +66,8 @@ def checked(llm: Llm, given: AllParams) -> AllParams:
     for name in ("stop", "bad", *fields.LISTS_OF_INTEGERS):
         if not isinstance(value := getattr(params, name), (list, str, type(None))):
             changes[name] = list(value)
+    if (params.logprobs or 0) < 0 and not params.use_beam_search:  # 1.3 serves it so, and 1.2 fails the batch
+        changes["logprobs"] = 0
     if not isinstance(params.skip_special_tokens, bool):  # the tokenizer takes nothing else
         changes["skip_special_tokens"] = bool(params.skip_special_tokens)
     if params.temperature and (usable := fields.usable_temperature(params.temperature)) != params.temperature:
@@ -81,22 +84,38 @@ def _with(params: AllParams, changes: dict[str, object]) -> AllParams:
 
 @PATCH.on(submit.PROMPT)
 def checked_prompt(llm: Llm, prompt: object, params: Params | None, disaggregated: bool) -> object:
-    from ..beams.fields import as_int32
+    from ..beams.fields import as_int32, as_strings
 
-    token_ids = prompt.get("prompt_token_ids") if isinstance(prompt, dict) else prompt
-    if type(token_ids) is not list:
+    if type(prompt) is not list and not isinstance(prompt, (str, dict)):
+        return prompt
+    given = prompt if isinstance(prompt, dict) else {"prompt" if isinstance(prompt, str) else _IDS: prompt}
+    if (token_ids := given.get(_IDS)) is None:
+        if given.get("prompt") is None and given.get("prompt_embeds") is None:
+            raise ValueError(f"A prompt dict needs prompt, {_IDS} or prompt_embeds, and has {list(given)}")
+        as_strings(given.get("prompt"), "The prompt")
+        return prompt
+    if isinstance(token_ids, list) and type(token_ids) is not list:  # ours, with embeddings
         return prompt
     if not (checked_ids := as_int32(token_ids, "The prompt")):
         raise ValueError(_EMPTY)
-    if isinstance(token_ids[0], int):
-        return prompt
-    return {**(prompt if isinstance(prompt, dict) else {}), "prompt_token_ids": checked_ids.tolist()}
+    is_plain = isinstance(token_ids, list) and isinstance(token_ids[0], int)
+    return prompt if is_plain else given | {_IDS: checked_ids.tolist()}
 
 
 @PATCH.on(submit.TOKENIZED)
 def has_tokens(llm: Llm, prompt_len: int) -> None:
     if not prompt_len:
         raise ValueError(_EMPTY)
+
+
+@PATCH.on(submit.ENQUEUE)
+def with_few_enough_logprobs(executor: Executor, request: Submission) -> Submission:
+    from ..beams.fields import check_logprob_total
+
+    params, prompt_len = request.sampling_params, len(request.prompt_token_ids)
+    room = executor.max_seq_len - prompt_len
+    check_logprob_total(params, prompt_len, min(params.max_tokens or room, room))
+    return request
 
 
 @PATCH.on(submit.HANDOVER_FAILED)

@@ -151,7 +151,11 @@ def test_errors_name_the_cause(host, engines):
         (Request([]), "prompt is empty"),
         (Request(""), "prompt is empty"),
         (Request({"prompt_token_ids": []}), "prompt is empty"),
+        (Request({"prompt_token_ids": np.array([], int)}), "prompt is empty"),
         (Request([1, "a"]), "The prompt"),
+        (Request({"prompt": 5}), "The prompt"),
+        (Request({"text": "a"}), "prompt_token_ids"),
+        (Request("a\ud800"), "valid Unicode"),
         (Request(PROMPT, max_tokens="3"), "max_tokens must be an integer"),
         (Request(PROMPT, n=3_000_000, temperature=1.0), "16,384"),
         (Request(PROMPT, stop="x" * 65_537), "65,536"),
@@ -160,6 +164,11 @@ def test_errors_name_the_cause(host, engines):
     answers = engines.get(host).generate([request for request, _ in causes])
     for (_, cause), answer in zip(causes, answers, strict=True):
         assert cause in answer.error and is_clear(answer.error)
+
+
+def test_a_prompts_ids_may_come_in_any_sequence(host, engines):
+    requests = [Request({"prompt_token_ids": kind(PROMPT)}, max_tokens=3) for kind in (tuple, np.array)]
+    oracle.assert_matches("llama", [Request(PROMPT, max_tokens=3)] * 2, engines.get(host).generate(requests))
 
 
 def abort_in_the_queue(llm, request):

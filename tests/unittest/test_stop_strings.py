@@ -1,5 +1,6 @@
 """Stop strings against the text that the tokenizer decodes, and their limits."""
 
+import functools
 import gc
 import random
 import weakref
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tensorrt_llm_ext.beams.growing_text import GrowingText
 from tensorrt_llm_ext.beams.options import SearchOptions, search_options
 from tensorrt_llm_ext.beams.search import Search
 from tensorrt_llm_ext.beams.searcher import BeamSearcher, Entry
@@ -107,6 +109,32 @@ def test_masks_go_with_their_engine():
     del vocabulary, searcher, search, mask
     gc.collect()
     assert [each() for each in held] == [None] * 3
+
+
+def test_an_engine_does_not_keep_a_finished_searchs_stop_tokens():
+    searcher = BeamSearcher(1, 2, 8, CPU)
+    search = Search(SearchOptions(2, 2, stop_token_ids=tuple(range(100, 1000))), 1, 4)
+    searcher.step(torch.zeros(1, models.VOCAB_SIZE), [Entry(search, 0, 0)])
+    mask = searcher._masks.get(None, search.mask_keys()[0], models.VOCAB_SIZE)
+    assert mask.nonzero().flatten().tolist() == list(range(100, models.VOCAB_SIZE))
+    held = [weakref.ref(each) for each in (mask, search.masked_endings)]
+    del search, mask
+    gc.collect()
+    assert [each() for each in held] == [None] * 2
+
+
+@pytest.mark.parametrize("make", [lambda: models.tokenizer("llama"), with_end_token])
+def test_a_growing_text_is_always_the_start_of_the_whole(make):
+    tokenizer, chance = make(), random.Random(0)
+    decode = functools.partial(tokenizer.decode, skip_special_tokens=True)
+    tokens = tokenizer.encode("the sea<|end|><|end|> 海é the<|end|> 🐟 sea", add_special_tokens=False)
+    for most in (1, 2, 3, 5):
+        text, length, so_far = GrowingText(), 0, ""
+        while length < len(tokens):
+            length += chance.randint(1, most)
+            before, so_far = so_far, text.of(tokens[:length], decode)
+            assert so_far.startswith(before) and so_far.startswith(decode(tokens[:length]).rstrip("\ufffd"))
+        assert so_far == decode(tokens)
 
 
 def options_of(**fields):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from ...beams.growing_text import GrowingText
 from ...seams import names, respond
-from ...seams.scopes import NOTHING, Scope
-from ...seams.texts import prepend
+from ...seams.scopes import NOTHING, Scope, Swapped
+from ...seams.texts import decode, prepend
 from . import PATCH
 
 if TYPE_CHECKING:
@@ -30,14 +31,18 @@ def _reading(result: Result, payload: Payload) -> Iterator[None]:
     if start := len(payload.ext_prompt):
         # Upstream would find stop strings in the prompt, and count it against logprobs and logits.
         payload.output_token_ids = [tokens[start:] for tokens in payload.output_token_ids]
-    yield
-    if payload.ext_prompt:
-        for output in result.outputs:
-            prepend(payload.ext_prompt, output, result)
     if payload.is_final:
+        yield
+        for output in result.outputs if payload.ext_prompt else ():
+            prepend(payload.ext_prompt, output, result)
         return
-    # The search ends hypotheses on stop strings itself. Upstream has just ended the whole request on one.
-    result._done = False
-    for output in result.outputs:
-        output.finish_reason = output.stop_reason = None
-        output.text = output.text.rstrip("\ufffd")  # the next token may complete the character
+    # Upstream would decode each whole text again, and end the whole request on a stop string.
+    with Swapped(result, tokenizer=None):
+        yield
+    if result.sampling_params.detokenize and result.tokenizer is not None:
+        for streamed in cast("list[respond.StreamedOutput]", result.outputs):
+            text = streamed._incremental_states = cast(
+                "GrowingText", streamed._incremental_states or GrowingText()
+            )
+            streamed._last_text_len = len(streamed.text)
+            streamed.text = text.of(streamed.token_ids, lambda token_ids: decode(token_ids, result))

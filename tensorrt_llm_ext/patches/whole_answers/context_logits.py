@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, cast
 
-from ...seams import sample, submit
+from ...seams import prompt_logprobs, sample, submit
 from ...seams.requests import gets_token
 from ...seams.scopes import NOTHING, Scope
 from . import PATCH
@@ -30,6 +30,12 @@ def without_reuse(executor: Executor, request: submit.WholeSubmission) -> Submis
         request = copy.copy(request)
         request.cache_salt_id = secrets.randbits(63)
     return request
+
+
+@PATCH.on(prompt_logprobs.LEFT_OUT)
+def only_once(were_sent: bool) -> bool:
+    """The caller keeps them. Upstream pickles them for each token, in the thread that answers everyone."""
+    return were_sent
 
 
 @PATCH.on(sample.SAMPLING)

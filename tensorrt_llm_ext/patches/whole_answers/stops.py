@@ -21,13 +21,15 @@ if TYPE_CHECKING:
 _MOST_NATIVE_STOPS = 8
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Asked:
     token_ids: frozenset[int]
     strings: tuple[str, ...]
     skip_special_tokens: bool
     min_tokens: int
     owes_prompt: bool
+    #: Made on each rank, for all the request's samples.
+    stop_strings: StopStrings | None = None
 
     def __deepcopy__(self, memo: object) -> _Asked:  # upstream makes one for each sample
         return self
@@ -64,7 +66,10 @@ def watch_for_stops(executor: Executor, request: Request) -> None:
         return
     request.ext.is_cut_by_us, request.ext.owes_prompt, text = True, asked.owes_prompt, None
     if asked.strings and state.vocabulary is not None:
-        text = Text(StopStrings(asked.strings, state.vocabulary, asked.skip_special_tokens, asked.min_tokens))
+        asked.stop_strings = asked.stop_strings or StopStrings(
+            asked.strings, state.vocabulary, asked.skip_special_tokens, asked.min_tokens
+        )
+        text = Text(asked.stop_strings)
     if text is not None or asked.token_ids:
         request.ext.stops = Stops(asked.token_ids, text)
         state.stops.add(request.ext.stops)

@@ -16,6 +16,7 @@ from ...seams.texts import decode, prepend
 from . import PATCH
 
 if TYPE_CHECKING:
+    from ...seams.api import Payload
     from ...seams.respond import Reader, StreamedOutput
     from ...seams.submit import AllParams
 
@@ -45,7 +46,7 @@ def _with_siblings(result: Reader) -> Iterator[None]:
 def cut_texts(result: Reader, response: object) -> Scope:
     payload = getattr(response, "result", None)
     prompt = vars(payload).get("ext_before_text") if isinstance(payload, names.LlmResult) else None
-    return NOTHING if prompt is None else _cutting(result, prompt)
+    return NOTHING if prompt is None else _cutting(result, prompt, cast("Payload", payload))
 
 
 @PATCH.on(respond.TAKING)
@@ -55,13 +56,18 @@ def with_stops(result: Reader) -> Scope:
 
 
 @contextlib.contextmanager
-def _cutting(result: Reader, prompt: list[int]) -> Iterator[None]:
+def _cutting(result: Reader, prompt: list[int], payload: Payload) -> Iterator[None]:
     state, params, outputs = result.ext, cast("AllParams", result.sampling_params), _outputs(result)
     if state.without_stops is None:
         state.params, state.without_stops = params, copy.copy(params)
         state.stop_strings = tuple(sorted(as_strings(params.stop, "stop")))
         for name in NO_STOPS:
             setattr(state.without_stops, name, None)
+    if params.use_beam_search and params.stop_token_ids and payload.is_final:
+        # Upstream goes through every stop token for each beam.
+        last_tokens = {token for tokens in payload.output_token_ids for token in tokens[-1:]}
+        state.params = narrowed = copy.copy(params)
+        narrowed.stop_token_ids = list(last_tokens.intersection(params.stop_token_ids))
     before = [(output.text, output.finish_reason) for output in outputs]
     for index, held in state.held.items():
         outputs[index].text += held
