@@ -125,6 +125,8 @@ class Form:
         return declare
 
     def adds(self, target: str, value: object) -> None:
+        if isinstance(value, property) and value.fset is None:  # a newer class may assign it the same value
+            value = value.setter(lambda *_: None)
         self.attributes[target] = value
 
     def names(self, name: str) -> Callable[[object], None]:

@@ -14,6 +14,7 @@ import torch
 from .. import counters, status
 from ..overlay.report import Status
 from ..patches.trial import Answer, Ask, Output
+from ..prompts.forms import mixed_prompt
 from ..seams import attempt, names
 from ..seams.scopes import Swapped
 
@@ -116,13 +117,7 @@ def _reduce_on_this_rank(ranks: int, shapes: list[tuple[int, ...]]) -> list[bool
 
 
 def _prompt(request: Ask) -> object:
-    if request.rows is None:
-        return request.prompt
-    return {
-        "prompt_token_ids": request.prompt + [0] * len(request.rows),
-        "prompt_embeds": request.rows,
-        "prompt_embeds_mask": [False] * len(request.prompt) + [True] * len(request.rows),
-    }
+    return request.prompt if request.rows is None else mixed_prompt(request.prompt, request.rows)
 
 
 def _sampling_params(request: Ask) -> Params:

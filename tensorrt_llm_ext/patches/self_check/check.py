@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...prompts.forms import mixed_prompt
 from ...seams import attempt, names
 from ...telemetry import logger
 from ..record import State
@@ -191,11 +192,9 @@ class Round:
 
     def _submit(self, probe: Probe, scoring: list[int] | None = None) -> Any:
         """The request itself, or a plain pass over its prompt and the tokens of `scoring`."""
-        count, after = 0 if probe.rows is None else len(probe.rows), scoring or []
-        prompt: dict[str, object] = {"prompt_token_ids": probe.prompt + [0] * count + after}
-        if count:
-            mask = [False] * len(probe.prompt) + [True] * count + [False] * len(after)
-            prompt |= {"prompt_embeds": probe.rows, "prompt_embeds_mask": mask}
+        prompt: object = {"prompt_token_ids": probe.prompt + (scoring or [])}
+        if probe.rows is not None:  # in this form it is ours, even where upstream takes embeddings
+            prompt = mixed_prompt(*(part for part in (probe.prompt, probe.rows, scoring or []) if len(part)))
         fields: dict[str, object] = {"max_tokens": probe.steps, "logits_processor": probe.pick}
         fields["logprobs"] = probe.logprobs
         if scoring is not None:
