@@ -104,7 +104,8 @@ class Search:
     def outputs(self) -> list[BeamOutput]:
         """The answer, best first. Before the search is done: the best that it has, for an aborted request."""
         hypotheses = self.trellis.pool if self.done else self.trellis.best_so_far()
-        return list(map(self._output, hypotheses[: self.options.returned]))
+        hypotheses = hypotheses[: self.options.returned]
+        return list(map(self._output, hypotheses, self.trellis.paths(hypotheses)))
 
     def settled_length(self) -> int:
         """How many first tokens of every output are already certain, while the search is not done."""
@@ -128,12 +129,12 @@ class Search:
         total = path.totals[length - 1] if length else 0.0
         return BeamOutput(path.tokens[start:length], path.sources[start:length], total, logprobs, Ending.NONE)
 
-    def _output(self, hypothesis: Hypothesis) -> BeamOutput:
-        path, logprobs = hypothesis.path, None
+    def _output(self, hypothesis: Hypothesis, path: Path) -> BeamOutput:
+        logprobs = None
         if self.options.logprobs is not None:
             logprobs = [self._position(path, step) for step in range(hypothesis.length)]
         total = hypothesis.cumulative_logprob
-        return BeamOutput(list(path.tokens), list(path.sources), total, logprobs, hypothesis.ending)
+        return BeamOutput(path.tokens, path.sources, total, logprobs, hypothesis.ending)
 
     def _position(self, path: Path, step: int) -> Position:
         token, source = path.tokens[step], path.sources[step]

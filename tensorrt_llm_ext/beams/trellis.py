@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +10,8 @@ import numpy as np
 from . import news
 from .news import Ending
 from .options import SearchOptions
+
+_ENDINGS = {ending.value: ending for ending in Ending}
 
 
 class Path(NamedTuple):
@@ -21,11 +22,9 @@ class Path(NamedTuple):
     totals: list[float]
 
 
-@dataclass
-class Hypothesis:
+class Hypothesis(NamedTuple):
     """A sequence that has ended, or with `Ending.NONE` a live one."""
 
-    _steps: list[np.ndarray]
     length: int
     last_token: int
     last_source: int
@@ -33,16 +32,6 @@ class Hypothesis:
     #: What hypotheses are ranked by: `cumulative_logprob` with the length penalty.
     score: float
     ending: Ending
-
-    @functools.cached_property
-    def path(self) -> Path:
-        tokens, sources, totals = [self.last_token], [self.last_source], [self.cumulative_logprob]
-        for step in reversed(self._steps[: self.length - 1]):
-            beam = sources[-1]
-            tokens.append(step.item(news.TOKEN, beam))
-            sources.append(step.item(news.SOURCE, beam))
-            totals.append(step.view(np.float32).item(news.SCORE, beam))
-        return Path(tokens[::-1], sources[::-1], totals[::-1])
 
 
 class Trellis:
@@ -64,11 +53,10 @@ class Trellis:
     def append(self, step: np.ndarray, some_ended: bool) -> None:
         self.steps.append(step)
         if some_ended:
-            fields = step[[news.END_KIND, news.END_TOKEN, news.END_SOURCE]].tolist()
-            totals = step[news.END_SCORE].view(np.float32).tolist()
-            for kind, token, source, total in zip(*fields, totals, strict=True):
-                if kind:
-                    self.pool.append(self._hypothesis(token, source, total, Ending(kind)))
+            kinds, tokens, sources = step[[news.END_KIND, news.END_TOKEN, news.END_SOURCE]]
+            ended = np.flatnonzero(kinds)
+            endings = [_ENDINGS[kind] for kind in kinds[ended].tolist()]
+            self.pool += self._hypotheses(tokens[ended], sources[ended], step[news.END_SCORE, ended], endings)
             self.pool = _ranked(self.pool)[: self._options.width]
 
     def newest(self) -> tuple[list[int], list[int], list[bool]]:
@@ -85,12 +73,26 @@ class Trellis:
     def live(self) -> list[Hypothesis]:
         if not self.steps:
             return []
-        totals = self.steps[-1][news.SCORE].view(np.float32).tolist()
-        return [
-            self._hypothesis(token, source, total, Ending.NONE)
-            for token, source, alive, total in zip(*self.newest(), totals, strict=True)
-            if alive
-        ]
+        tokens, sources, totals = self.steps[-1][[news.TOKEN, news.SOURCE, news.SCORE]][:, self._alive()]
+        return self._hypotheses(tokens, sources, totals, [Ending.NONE] * len(tokens))
+
+    def paths(self, hypotheses: Sequence[Hypothesis]) -> list[Path]:
+        """Traces them back all at once, since a wide search returns hundreds."""
+        if not hypotheses:
+            return []
+        lengths, last_tokens, last_sources, last_totals, *_ = zip(*hypotheses, strict=True)
+        beams, lasts = np.array(last_sources), np.array(lengths) - 1
+        found = np.empty((max(lengths), news.FIELDS, len(beams)), dtype=np.int32)
+        shortest = min(lengths)
+        for index in range(len(found) - 2, -1, -1):
+            found[index] = taken = self.steps[index].take(beams, axis=1)
+            parents = taken[news.SOURCE]
+            beams = parents if index < shortest - 1 else np.where(index < lasts, parents, beams)
+        tokens, sources, totals = (found[:, field].T for field in (news.TOKEN, news.SOURCE, news.SCORE))
+        totals, ends = totals.view(np.float32), (np.arange(len(beams)), lasts)
+        tokens[ends], sources[ends], totals[ends] = last_tokens, last_sources, last_totals
+        rows = zip(tokens.tolist(), sources.tolist(), totals.tolist(), lengths, strict=True)
+        return [Path(tokens[:end], sources[:end], totals[:end]) for tokens, sources, totals, end in rows]
 
     def best_so_far(self) -> list[Hypothesis]:
         """Finished and live hypotheses together, best first."""
@@ -131,11 +133,15 @@ class Trellis:
     def _alive(self) -> np.ndarray:
         return self.steps[-1][news.SCORE].view(np.float32) > -np.inf
 
-    def _hypothesis(self, token: int, source: int, total: float, ending: Ending) -> Hypothesis:
-        length = len(self.steps)
+    def _hypotheses(
+        self, tokens: np.ndarray, sources: np.ndarray, totals: np.ndarray, endings: list[Ending]
+    ) -> list[Hypothesis]:
+        """Of the last step. `totals` holds the bits of float32s."""
+        length, totals = len(self.steps), np.ascontiguousarray(totals).view(np.float32)
         with np.errstate(all="ignore"):  # in float32, as the device ranks its pool
-            score = float(np.float32(total) / np.float32(length) ** np.float32(self._options.length_penalty))
-        return Hypothesis(self.steps, length, token, source, total, score, ending)
+            scores = totals / np.float32(length) ** np.float32(self._options.length_penalty)
+        columns = (each.tolist() for each in (tokens, sources, totals, scores))
+        return list(map(Hypothesis, [length] * len(endings), *columns, endings))
 
 
 def _ranked(hypotheses: list[Hypothesis]) -> list[Hypothesis]:

@@ -157,7 +157,8 @@ def test_table_and_settled_prefix_follow_the_histories(batch):
                 assert row[: len(PROMPT)] == [0] * len(PROMPT)
                 assert [cache[slot][step][row[len(PROMPT) + step]] for step in range(steps)] == history
             if (steps + slot) % 3:  # a stream may miss steps
-                columns = zip(*(each.path.tokens for each in search.trellis.best_so_far()), strict=False)
+                paths = search.trellis.paths(search.trellis.best_so_far())
+                columns = zip(*(path.tokens for path in paths), strict=False)
                 shared = list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))
                 assert search.settled_length() == len(shared)
                 prefixes.setdefault(slot, []).append(prefix := search.prefix(len(shared)))
