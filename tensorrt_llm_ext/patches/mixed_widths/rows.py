@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 
 from ...beams.inheritance import Place
-from ...seams import forward
+from ...seams import forward, shapes
 from ...seams.scopes import NOTHING, InFront, Scope, Swapped
 from . import PATCH
 
@@ -20,25 +20,37 @@ if TYPE_CHECKING:
     from ...seams.engine import AttentionMetadata, Batch, Cache, ModelEngine, NativeCache, Request
     from ...seams.state import EngineState
 
+#: The engine reads these of every row on every pass, and no pass changes them. A row hands on any other name.
+_FIXED = (
+    "py_seq_slot",
+    "is_dummy",
+    "is_cuda_graph_dummy",
+    "py_draft_tokens",
+    "py_prompt_len",
+    "py_multimodal_data",
+)
+
 
 class Row(InFront["Request"]):
     """One beam, as a generation request of width 1."""
 
     sampling_config = SimpleNamespace(beam_width=1)
+    py_beam_width = 1
+    py_is_first_draft = False
+    # Upstream's own way with processors is to call them once per request, for its first beam.
+    py_logits_post_processors: object = None
+    max_beam_num_tokens: int
+    py_batch_idx: int | None
 
-    def __init__(self, request: Request, beam: int, token_slot: int) -> None:
-        self.inner, self._beam = weakref.proxy(request), beam  # the request holds its rows
-        self.py_seq_slot = token_slot
-        self.py_request_id = -token_slot if beam else request.py_request_id
-        # Upstream's own way with processors is to call them once per request, for its first beam.
-        self.py_logits_post_processors = None if beam else request.py_logits_post_processors
-        # The engine reads these of every row on every pass, and no pass changes them.
-        self.is_dummy, self.is_cuda_graph_dummy = request.is_dummy, request.is_cuda_graph_dummy
-        self.py_is_first_draft, self.py_draft_tokens = request.py_is_first_draft, request.py_draft_tokens
-        self.py_prompt_len, self.py_multimodal_data = request.py_prompt_len, request.py_multimodal_data
+    def __init__(self, common: dict[str, object], beam: int, token_slot: int) -> None:
+        self.__dict__ = common.copy()
+        self._beam, self.token_slot, self.py_request_id = beam, token_slot, -token_slot
 
     def get_last_tokens(self, beam: int) -> int:
         return self.inner.get_last_tokens(self._beam)
+
+    def get_beam_width_by_iter(self, for_next_iteration: bool = False) -> int:
+        return 1
 
 
 @PATCH.on(forward.FORWARD)
@@ -61,14 +73,15 @@ def _spread(engine: ModelEngine, batch: Batch) -> Iterator[None]:
         places.append(Place(request.py_seq_slot, len(batch.context_requests) + len(rows), width))
         own = request.ext.rows = request.ext.rows or _rows_of(request, state)
         length, on_device = request.max_beam_num_tokens, request.py_batch_idx is not None
-        for row in own:
-            row.max_beam_num_tokens, row.py_batch_idx = length, row.py_seq_slot if on_device else None
+        for row in cast("list[Row]", own):
+            row.max_beam_num_tokens, row.py_batch_idx = length, row.token_slot if on_device else None
         request.py_batch_idx = request.py_seq_slot  # the engine sets it on the rows alone
         rows += own
     with (
         Swapped(state, places=tuple(places)),
         Swapped(batch, generation_requests=rows),
         _padding(engine, batch),
+        shapes.prefill_outside_graphs(engine) if batch.context_requests else NOTHING,
     ):
         yield
 
@@ -77,7 +90,12 @@ def _rows_of(request: Request, state: EngineState) -> list[Request]:
     assert state.searcher
     # In the sampler's newest tokens, each slot's beams follow the plain requests' slots.
     first = state.searcher.state.slots + request.py_seq_slot * state.searcher.state.max_width
-    return [cast("Request", Row(request, beam, first + beam)) for beam in range(request.ext.width)]
+    common = {name: getattr(request, name) for name in _FIXED}
+    common["inner"] = weakref.proxy(request)  # the request holds its rows
+    rows = [Row(common, beam, first + beam) for beam in range(request.ext.width)]
+    rows[0].py_request_id = request.py_request_id
+    rows[0].py_logits_post_processors = request.py_logits_post_processors
+    return cast("list[Request]", rows)
 
 
 def _padding(engine: ModelEngine, batch: Batch) -> Scope:

@@ -8,7 +8,7 @@ import torch
 
 from ...beams.inheritance import Inheritance
 from ...scheduling.rows import graph_rows
-from ...seams import features, schedule, startup
+from ...seams import features, pools, schedule, startup
 from ...seams.scopes import NOTHING, Scope, Swapped
 from . import PATCH
 from .outputs import RowGuide
@@ -18,6 +18,7 @@ from .scheduler import RowScheduler
 if TYPE_CHECKING:
     from ...seams.api import LlmArgs
     from ...seams.engine import Cache, Executor, ModelEngine, Request
+    from ...seams.state import EngineState
 
 
 @PATCH.on(startup.ENGINE_ARGUMENTS)
@@ -62,6 +63,13 @@ def take_rows(executor: Executor, chunk_unit: int | None) -> None:
     state.graph_blocks = blocks if too_few else None
     if not features.what_bars_beams(engine, cache):  # else admission lets none in
         state.inheritance = Inheritance(state.searcher.state, _pools(cache))
+        pools.holds_views(state, cache)
+
+
+@PATCH.on(pools.FREEING)
+def drop_views(state: EngineState) -> None:
+    """The state outlives the cache that memory is measured with."""
+    state.inheritance = None
 
 
 @PATCH.on(schedule.VALIDATING)
@@ -75,14 +83,14 @@ def allow_narrower(executor: Executor, request: Request) -> Scope:
 def _pools(cache: Cache) -> list[torch.Tensor]:
     """Each pool, as [blocks, layers, key or value, heads, tokens, head size]."""
     pool_of_layer = cache.kv_cache_pool_mapping[:, 0].tolist()
-    pools = []
+    views = []
     for pool in range(cache.num_pools):
         layer = pool_of_layer.index(pool)
         shape = (2, cache.num_kv_heads_per_layer[layer], cache.tokens_per_block, cache.head_dim)
         if 0 in shape:  # of layers without attention; its place in the list is still its index
-            pools.append(torch.empty(0, 0, *shape, dtype=torch.int64))
+            views.append(torch.empty(0, 0, *shape, dtype=torch.int64))
             continue
         first = cache.impl.get_primary_pool_data(layer)  # [blocks, key or value, values]
         whole = first.as_strided((len(first), first.stride(0)), (first.stride(0), 1))
-        pools.append(whole.view(len(first), pool_of_layer.count(pool), *shape))
-    return pools
+        views.append(whole.view(len(first), pool_of_layer.count(pool), *shape))
+    return views
