@@ -19,6 +19,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from ..prompts.rows import Rows
 from ..telemetry import warn_once
+from ..transfer import upload
 from .cache import KvCache
 
 if TYPE_CHECKING:
@@ -139,19 +140,24 @@ class _PagedBeams:
 
         self._requests: list[Beams] = []
         lengths = [span.positions[0] + 1 for span in spans for _ in span.tokens]
-        cells = np.zeros((len(lengths), max(lengths)), dtype=np.int32)
+        # The table has each prompt's cells once for every beam, so it is spread out on the device.
+        prompts, places, own_cells = np.zeros((len(spans), max(lengths)), dtype=np.int32), [], []
         row = 0
-        for span in spans:
+        for prompt, span in zip(prompts, spans, strict=True):
             assert span.visible is not None
             width, shared = len(span.tokens), int(span.visible.all(axis=0).argmin())
-            own = span.visible[:, shared:].nonzero()[1].reshape(width, -1)
-            cells[row : row + width, :shared] = span.cells[:shared]
-            cells[row : row + width, shared : lengths[row]] = span.cells[shared + own]
+            prompt[:shared] = span.cells[:shared]
+            own_cells.append(span.cells[shared + span.visible[:, shared:].nonzero()[1]])
+            starts = np.arange(row, row + width) * len(prompt)
+            places.append(np.add.outer(starts, np.arange(shared, lengths[row])).ravel())
             self._requests.append(Beams(row, width, shared))
             row += width
+        owners = np.arange(len(spans)).repeat([len(span.tokens) for span in spans])
+        cells = upload(prompts, device)[upload(owners, device)]  # [rows, positions]
+        cells.put_(upload(np.concatenate(places), device), upload(np.concatenate(own_cells), device).int())
         self._cache = functools.partial(
             PagedCache,
-            block_offsets=torch.from_numpy(cells).to(device)[:, None].expand(-1, 2, -1),
+            block_offsets=cells[:, None].expand(-1, 2, -1),
             lengths=torch.tensor(lengths, dtype=torch.int32, device=device),
         )
 
