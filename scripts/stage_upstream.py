@@ -60,7 +60,7 @@ def stage(args: argparse.Namespace) -> None:
             continue
         commit = commits[patch.name]
         print(f"{patch.name:{width}}  {'can be staged' if args.check else 'committed'}: {commit.pull.title}")
-        for note in filter(None, (finding.changed and finding.reason, commit.note)):
+        if note := commit.note:
             print(f"{'':{width}}    {note}")
     if args.format_patch:
         titles = [pulls.Pull(patch).title for patch in patches]
