@@ -1,19 +1,27 @@
-"""Engines on altered copies of upstream's source: a change that we don't know of never gives wrong tokens."""
+"""Engines on altered copies of upstream's source: later interfaces, and mixtures of two versions."""
 
 import contextlib
+import json
+from pathlib import Path
 
 import pytest
 
-from tests.harness import Request, hosts, models, oracle, sources
+from tensorrt_llm_ext.prompts import mixed_prompt
+from tensorrt_llm_ext.seams.source import EXECUTOR, SourceTree
+from tensorrt_llm_ext.verify.in_engine import complete
+from tests.conftest import RANKS
+from tests.harness import Request, hosts, later, models, oracle, sources
 from tests.harness.engines import EnginePool
+from tests.harness.requests import sampling_params
+
+from .test_earlier_versions import assert_has_every_feature
 
 pytestmark = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
 
-UNTESTED = {"TLLM_EXT_UNTESTED": "1"}
-MIXED = [
-    Request(models.prompt(seed, 5 + 9 * seed), width, max_tokens=12 + seed, ignore_eos=True)
-    for seed, width in enumerate([4, 1, 3, 3, 1, 2, 4, 1])
-]
+CHUNKED = {"enable_chunked_prefill": True, "max_num_tokens": 64, "max_batch_size": 4}
+GRAPHS = {"cuda_graph_config": {"batch_sizes": [1, 2]}}
+NEWER = hosts.source_root()
+LAYOUTS = {"august_2026": later.AUGUST_2026, "1.4": later.AUGUST_2026 + later.SINCE}
 
 
 @pytest.fixture
@@ -32,25 +40,112 @@ def note_the_shape(request_id, logits, *_):
     raise ValueError(f"shape {list(logits.shape)}")
 
 
-def test_the_interfaces_of_august_2026(altered):
-    graphs = {"enable_padding": True, "batch_sizes": [1, 4, 8]}
-    arguments = {"max_beam_width": 4, "max_num_tokens": 64, "enable_chunked_prefill": True}
-    engine = altered(sources.august_2026).get("source", env=UNTESTED, cuda_graph_config=graphs, **arguments)
+def negate(request_id, logits, *_):
+    logits.neg_()
 
-    def charges(llm):
-        return getattr(llm._executor.engine, "charges", 0)
 
-    *answers, failed = engine.generate([*MIXED, Request([1, 2], 3, logits_processor=note_the_shape)])
-    oracle.assert_matches("llama", MIXED, answers)
-    assert f"shape [3, 1, {models.VOCAB_SIZE}]" in failed.error
-    assert engine.call(charges) == 0
-    graphs = engine.call(
-        lambda llm: sorted(key[0] for key in llm._executor.engine.model_engine.cuda_graph_runner.graphs)
-    )
-    assert graphs == [1, 4, 8, 16, 24, 32]
+def seen_by(llm):
+    """What the altered source has noted."""
+    executor = llm._executor.engine
+    return {**vars(executor.sampler.plain), **vars(executor.model_engine), **vars(executor)}
 
-    tokens = models.prompt(1, 70)
+
+def assert_applied_once(engine):
+    """Upstream has these fields and calls callables itself. Twice would not give these tokens."""
+    prompt = models.prompt(3)
+    (usual,) = oracle.expected_tokens("llama", Request(prompt, max_tokens=3))
+    ours = {"no_repeat_ngram_size": 1, "bad_token_ids": usual[:1], "min_tokens": 4, "end_id": usual[1]}
+    theirs = {"no_repeat_ngram_size": 1, "bad_words_ids": [usual[:1]], "min_new_tokens": 4}
+    requests = [Request(prompt, width, max_tokens=6, repetition_penalty=1.3, **ours) for width in (1, 3)]
+    oracle.assert_matches("llama", requests, engine.generate(requests), repetition_penalty=1.3, **theirs)
+
+    requests = [Request(prompt, width, max_tokens=4, logits_processor=negate) for width in (1, 3)]
+    negated = {"logits_processor": [lambda _, scores: -scores], "renormalize_logits": True}
+    oracle.assert_matches("llama", requests, engine.generate(requests), **negated)
+
+
+def assert_repeats_are_right(engine):
+    """The second time only the last token of each prompt is left, and block reuse says so late."""
+    tokens = models.prompt(11, 65)
+    rows = models.model("llama").get_input_embeddings().weight.detach()[tokens[60:]]
+    for width in (1, 3):
+        plain = Request(tokens, width, max_tokens=5, ignore_eos=True)
+        embedded = Request(mixed_prompt(tokens[:60], rows), width, max_tokens=5, ignore_eos=True)
+        for request in (plain, plain, embedded, embedded):
+            oracle.assert_matches("llama", [plain], engine.generate([request]))
+
+
+def streamed_logprobs(llm):
+    params = sampling_params(llm, use_beam_search=True, best_of=2, n=2, max_tokens=8, logprobs=1, end_id=-1)
+    *_, last = llm.generate_async(models.prompt(2), params, streaming=True)
+    return [len(output.logprobs) for output in last.outputs]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_later_interfaces_on_one_rank(altered, layout):
+    pool = altered(lambda folder: later.reshaped(folder, LAYOUTS[layout]))
+    engine = pool.get("source", **CHUNKED, **GRAPHS)
+    assert_has_every_feature(engine)
+    assert_applied_once(engine)
+    assert_repeats_are_right(engine)
+    assert engine.call(streamed_logprobs) == [8, 8]
+
+    tokens = models.prompt(1, 40)
     rows = models.model("llama").get_input_embeddings().weight.detach()[tokens]
-    refused, embedded = engine.generate([Request([1], max_tokens=77), Request({"prompt_embeds": rows}, 2)])
+    scored = Request(tokens, max_tokens=1, return_context_logits=True)
+    engine.generate([scored])
+    shaped, refused, embedded, again = engine.generate(
+        [
+            Request([1, 2], 3, logits_processor=note_the_shape),
+            Request([1], max_tokens=77),
+            Request({"prompt_embeds": rows}, 2),
+            scored,
+        ]
+    )
+    assert f"shape [3, 1, {models.VOCAB_SIZE}]" in shaped.error
     assert "the sampler refuses 77" in refused.error
-    assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))
+    assert again.cached_tokens == 0  # its salt has kept it from the cache
+    noted = ("charges", "promotions", "steady_passes", "released", "max_num_sequences")
+    seen = engine.call(lambda llm: {name: seen_by(llm).get(name) for name in noted})
+    assert seen["charges"] == 1  # upstream's refusal, and not our processor's failure
+    assert seen["promotions"] and seen["max_num_sequences"] == 4
+    if layout == "1.4":
+        assert "upstream has the embeddings" in embedded.error
+        assert seen["steady_passes"] and seen["released"]
+        assert engine.call(lambda llm: llm._executor.engine.model_engine.forward("packed")) == "encoded"
+    else:
+        assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))
+
+    body = {"prompt": tokens, "max_tokens": 3, "use_beam_search": True, "n": 2}
+    ((status, answer),) = engine.call(lambda llm: complete([body | {"no_repeat_ngram_size": 1}], llm))
+    assert status == 200 and len(json.loads(answer)["choices"]) == 2, answer
+
+
+@pytest.mark.mpi
+def test_the_interfaces_of_1_4_on_a_pipeline(altered):
+    pool = altered(lambda folder: later.reshaped(folder, LAYOUTS["1.4"]))
+    engine = pool.get("source", **CHUNKED, **GRAPHS, **RANKS["pp2"])
+    assert_has_every_feature(engine)
+    assert_repeats_are_right(engine)
+
+
+def between_1_2_and_1_3(folder):
+    """1.2.0rc2, with three changes of 1.3 and without those that came with them."""
+    copy, loop = sources.Copy(folder), sources.EXECUTOR + "py_executor.py"
+    copy.graft(SourceTree(NEWER / "tensorrt_llm"), f"{EXECUTOR}._validate_request")
+    check = r"^        # Check beam width validation\n(?:.+\n)+"
+    copy.replace(sources.EXECUTOR + "executor_request_queue.py", (check, ""))
+    copy.replace(
+        loop, (r"^( +)self\.model_engine = model_engine\n", r"\g<0>\1self.llm_args = model_engine.llm_args\n")
+    )
+    field = "    prompt_ignore_length: Optional[int] = None\n"
+    copy.replace("sampling_params.py", (r"^    frequency_penalty: .*\n", rf"\g<0>{field}"))
+    return copy
+
+
+def test_a_mixture_of_1_2_and_1_3(monkeypatch, request):
+    if not (older := Path(f"{NEWER}-1.2.0rc2")).is_dir():
+        pytest.skip(f"needs the source of 1.2.0rc2 in {older}")
+    monkeypatch.setenv("TRTLLM_SOURCE", str(older))
+    pool = request.getfixturevalue("altered")(between_1_2_and_1_3)
+    assert_has_every_feature(pool.get("source", **CHUNKED, **GRAPHS))
