@@ -9,6 +9,8 @@ import pytest
 
 from . import hosts
 
+#: The start of a test of TensorRT-LLM's own. `scripts/upstream_tests.py` checks those lines.
+UPSTREAMS = "unittest/"
 _LINE = re.compile(r"(?:full:(?P<platform>[^/\s]+)/)?(?P<test>.+?)\s+SKIP\b(?P<rest>.*)")
 _REASON = re.compile(r"\s*\((?P<reason>.*\S.*)\)\s*(#.*)?")
 _WAIVES = pytest.StashKey[list]()
@@ -22,10 +24,21 @@ class Waive:
     test: str
     reason: str
 
+    @property
+    def is_upstreams(self):
+        return self.test.startswith(UPSTREAMS)
+
     def matches(self, node_id):
+        if self.is_upstreams and "*" in self.test:
+            return bool(re.fullmatch(".*".join(map(re.escape, self.test.split("*"))), node_id))
         return node_id == self.test or node_id.startswith(
             tuple(self.test + mark for mark in ("/", "::", "["))
         )
+
+
+def read(root):
+    lines = enumerate(map(str.strip, (root / "waives.txt").read_text().splitlines()), 1)
+    return [_parse(number, text) for number, text in lines if text and not text.startswith("#")]
 
 
 def pytest_addoption(parser):
@@ -33,9 +46,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    file = config.rootpath / "waives.txt"
-    lines = enumerate(map(str.strip, file.read_text().splitlines()), 1)
-    waives = [_parse(number, text) for number, text in lines if text and not text.startswith("#")]
+    waives = [waive for waive in read(config.rootpath) if not waive.is_upstreams]
     for waive in waives:  # from the source, since this run may collect only other files
         if not _is_defined(config.rootpath, waive.test):
             raise _error(waive.line, f"{waive.test} names no test")
