@@ -13,7 +13,7 @@ import wrapt
 
 from .. import settings
 from ..patches.record import Finding, Patch, State
-from ..seams import names, state
+from ..seams import mends, names, state
 from ..seams.hooks import Form
 from ..seams.source import UPSTREAM, Site, SourceTree
 from ..telemetry import logger, warn_once
@@ -107,7 +107,8 @@ def _apply_all(tree: SourceTree) -> Status:
 def _open_seams(patch: Patch, tree: SourceTree, forms: list[Form]) -> None:
     needs = needs_of(patch.name)
     used = needs.attributes.union(site.target for site in needs.sites(tree))
-    for form in (form for form in forms if not form.stands_for or used.intersection(form.stands_for)):
+    wanted = (form for form in forms if not form.stands_for or used.intersection(form.stands_for))
+    for form in (*wanted, *mends.of(patch.name, tree)):
         vars(names).update(form.aliases)
         for target, value in form.attributes.items():
             _ledger.add(Site(target), value, tree)

@@ -14,15 +14,16 @@ from contextvars import ContextVar
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from . import names, schedule, serve, startup
-from .hooks import Earlier, tell
+from . import names, schedule, serve, startup, submit
+from .hooks import Form, tell
+from .refusals import refusing
 from .scopes import Swapped
 from .source import CACHE, ENGINE, EXECUTOR, PYEXECUTOR, REQUEST, SAMPLER, UPSTREAM, Site
 
 if TYPE_CHECKING:
     import torch
 
-    from .api import HttpRequest, LlmArgs, Params
+    from .api import HttpRequest, Llm, LlmArgs, Params
     from .engine import Batch, Event, Executor, ModelEngine, Request, Sampler
 
 _CREATOR = f"{PYEXECUTOR}.py_executor_creator"
@@ -32,11 +33,11 @@ _METADATA = "_torch.attention_backend.trtllm:TrtllmAttentionMetadata"
 _PROTOCOL = "serve.openai_protocol"
 _BACKEND_CONFIG = "pytorch_backend_config"
 
-FORMS: list[Earlier] = []
+FORMS: list[Form] = []
 
 
-def _form(stands_for: list[str], *has: Site) -> Earlier:
-    FORMS.append(Earlier(stands_for, has))
+def _form(stands_for: list[str], *has: Site) -> Form:
+    FORMS.append(Form(stands_for, has))
     return FORMS[-1]
 
 
@@ -50,7 +51,7 @@ _settings = _form(
     ),
     Site(f"{_CREATOR}:create_py_executor", ("llm_args",), ("get_pytorch_backend_config",)),
 )
-_settings.adds(f"{EXECUTOR}.llm_args", property(attrgetter("model_engine.llm_args")))
+_settings.adds(f"{EXECUTOR}.llm_args", property(attrgetter("model_engine.llm_args"), lambda *_: None))
 _building: ContextVar[LlmArgs] = ContextVar("building")
 
 
@@ -148,7 +149,7 @@ _form(
     ),
 )
 _waiting = _form(
-    [f"{EXECUTOR}._handle_canceled_requests"],
+    [f"{EXECUTOR}._handle_canceled_requests", "canceled_req_ids", "waiting_queue"],
     Site(f"{EXECUTOR}._handle_canceled_requests", mentions=("update_waiting_queue", "finish_by_reason")),
     Site(f"{_QUEUE}.update_waiting_queue", mentions=("waiting_queue", "canceled_req_ids")),
 )
@@ -190,15 +191,25 @@ def _schedule(make: Callable[[], tuple[Batch, ...]], executor: Executor) -> tupl
     return scheduled
 
 
-# Attention fetches its own block offsets, and its graphs have no workspace of their own to watch.
+# Attention fetches its own block offsets, and its graphs share prefill's workspace, which may move.
 
 _form(
     [f"{CACHE}.copy_batch_block_offsets"],
     Site(f"{_METADATA}.prepare", mentions=("impl", "copy_batch_block_offsets")),
 )
-_form(["cuda_graph_workspace"], Site(_METADATA, mentions=("workspace",))).adds(
-    f"{_METADATA}.cuda_graph_workspace", None
-)
+_FOR_GRAPH = "_torch.attention_backend.interface:AttentionMetadata.create_cuda_graph_metadata"
+_workspace = _form(["cuda_graph_workspace"], Site(_METADATA, mentions=("workspace",)), Site(_FOR_GRAPH))
+_workspace.adds(f"{_METADATA}.cuda_graph_workspace", None)
+
+
+@_workspace.wraps(_FOR_GRAPH)
+def _for_graph(make: Callable[..., Any], metadata: Any, *args: object, **kwargs: object) -> object:
+    made = make(*args, **kwargs)
+    if made is not metadata and hasattr(metadata, "cuda_graph_workspace"):
+        if made.cuda_graph_workspace is None:
+            made.cuda_graph_workspace = made.workspace.new_empty(0)
+        made.workspace = metadata.cuda_graph_workspace = made.cuda_graph_workspace
+    return made
 
 
 # The sampler has no worker thread, and records a bare event.
@@ -252,10 +263,25 @@ _form(
     ["executor.rpc_worker_mixin:RpcWorkerMixin.fetch_responses"],
     Site("executor.rpc_worker:RpcWorker.fetch_responses", (), ("_response_queue",)),
 )
-_form(
-    ["llmapi.llm:BaseLLM._check_arguments"],
-    Site("llmapi.llm:BaseLLM._check_arguments", ("prompt_len",), ("max_num_tokens",)),
-)
+
+
+# A prompt over `max_num_tokens` is refused with a `ValueError`.
+
+_CHECK = "llmapi.llm:BaseLLM._check_arguments"
+
+
+@_form([_CHECK], Site(_CHECK, ("prompt_len",), ("max_num_tokens",))).wraps(_CHECK)
+def _check(check: Callable[..., None], llm: Llm, prompt_len: int, *args: object, **kwargs: object) -> None:
+    with refusing(llm.ext):
+        tell(submit.TOKENIZED, llm, prompt_len)
+    try:
+        check(prompt_len, *args, **kwargs)
+    except ValueError as error:
+        try:
+            tell(submit.CHECK_FAILED, llm, names.RequestError(str(error)), prompt_len)
+        except names.RequestError as better:
+            error.args = better.args  # callers of this version catch its class
+        raise
 
 
 # The server takes no `json_schema`, and params have no `prompt_ignore_length`.
