@@ -34,12 +34,16 @@ DEFAULT_RANKS = ("tp2", "pp2")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "covers(*patches): the patches that this test shows on several ranks")
+    config.addinivalue_line("markers", "on_tensorrt_llm: set on every test that takes a host of that kind")
     config.addinivalue_line("markers", "mpi: runs on several ranks, as does every test that takes `ranks`")
 
 
 def pytest_itemcollected(item):
     if "ranks" in getattr(item, "fixturenames", ()):
         item.add_marker("mpi")
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if params.get("host", params.get("trtllm_host")) in hosts.TRTLLM_HOSTS:
+        item.add_marker("on_tensorrt_llm")
 
 
 def pytest_generate_tests(metafunc):

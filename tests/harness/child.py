@@ -12,7 +12,7 @@ from multiprocessing.connection import Client
 
 import cloudpickle
 
-from . import ranks
+from . import ranks, requests
 
 MOST_ENGINES = 6
 
@@ -74,10 +74,30 @@ def session_over(size):
         def __reduce__(self):  # it stays in the arguments that upstream sends to the ranks
             return type(None), ()
 
-    return Session(n_workers=size)
+    session = ranks.sessions.get(size) or Session(n_workers=size)
+    if not hasattr(session, "owns_mpi_pool"):  # shutting it down would end the ranks
+        session.shutdown, ranks.sessions[size] = lambda wait=True: None, session
+    return session
+
+
+def note_reused_tokens():
+    from tensorrt_llm._torch.pyexecutor.llm_request import LlmRequest
+    from tensorrt_llm._torch.pyexecutor.py_executor import PyExecutor
+
+    if hasattr(LlmRequest, "cached_tokens"):
+        return
+    update = PyExecutor._update_request_states_tp
+
+    def note_and_update(executor, batch):
+        for request in batch.context_requests:
+            requests.REUSED[request.py_client_id] = request.prepopulated_prompt_len
+        update(executor, batch)
+
+    PyExecutor._update_request_states_tp = note_and_update
 
 
 def serve(connection):
+    note_reused_tokens()
     engines = Engines()
     while message := cloudpickle.loads(connection.recv_bytes()):
         spec, function, args = message

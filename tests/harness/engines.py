@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from . import hosts, models, requests
+from tensorrt_llm_ext.seams.source import SAMPLER
+
+from . import hosts, models, requests, tree
 from .processes import DEADLINE, Child
 
 #: Small, since warm-up really runs these sizes.
@@ -68,7 +70,6 @@ class EnginePool:
         self._embedded = {}
         self._children = {}
         self._used = set()
-        self._last_specs = {}
 
     def get(self, host, model="llama", *, overlay=True, disable=(), env=None, spawn=False, **arguments):
         """`arguments` go to `LLM(...)`, with dicts for its config classes.
@@ -83,8 +84,8 @@ class EnginePool:
         if host == "fork" and (disable or not overlay):
             pytest.skip("a fork's fixes can't be switched off")
         native_beams = arguments["max_beam_width"] > 1 and (not overlay or {*disable} & _SAMPLER_NEEDS)
-        if host == "source" and native_beams and hosts.before_1_3():
-            pytest.skip("before 1.3, upstream's own beams need the C++ sampler")
+        if host == "source" and native_beams:  # the C++ sampler, which has beams too, can't run here
+            tree.require(host, f"{SAMPLER}:TorchSampler._prepare_beam_search")
         env = dict(env or {}, **({"TLLM_EXT_DISABLE": ",".join(disable)} if disable else {}))
         spec = Spec(host, models.path(model), arguments, overlay, env, spawn)
         if spec.ranks > 1 and host != "wheel":
@@ -116,10 +117,7 @@ class EnginePool:
 
     def _child(self, spec):
         key = _child_key(spec)
-        # Before 1.3, shutting an engine down ends the ranks that mpirun has started.
-        spent = spec.ranks > 1 and self._last_specs.get(key) != spec and hosts.before_1_3()
-        self._last_specs[key] = spec
-        if key not in self._children or not self._children[key].alive or spent:
+        if key not in self._children or not self._children[key].alive:
             self.discard(spec)
             host, _, ranks, spawn = key
             self._children[key] = Child(host, spec.overlay or spec.in_process, ranks, spawn)

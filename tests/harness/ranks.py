@@ -10,6 +10,8 @@ from pathlib import Path
 import cloudpickle
 
 _folder = None
+#: By size, the MPI sessions that must last as long as their ranks.
+sessions = {}
 
 
 def number():

@@ -4,6 +4,9 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any
 
+#: By client id, the prompt tokens that came from the cache. Filled only where results don't say.
+REUSED = {}
+
 
 class Request:
     """A prompt and `SamplingParams` fields. `width=W` stands for beam search with W beams, all returned."""
@@ -87,7 +90,8 @@ def answer_of(future):
         )
         for output in future.outputs
     ]
-    return Answer(outputs, None, _on_host(future.context_logits), getattr(future, "cached_tokens", 0))
+    cached = REUSED.get(future.id, 0) if REUSED else getattr(future, "cached_tokens", 0)
+    return Answer(outputs, None, _on_host(future.context_logits), cached)
 
 
 def plain_logprobs(positions):

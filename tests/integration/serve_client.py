@@ -89,12 +89,17 @@ async def latest_steps(client, url):
     return sorted(steps, key=lambda step: step["iter"])
 
 
+async def steps_of_two_beams(url):
+    return json.loads(await asyncio.to_thread(fetch, f"{url}/ext/status"))["counters"]["steps.width_2"]
+
+
 async def drop(client, url, stream):
     """Hangs up on a long request. The steps from its start until the cache is empty, at most its length."""
     start = (await latest_steps(client, url))[-1]["iter"]
     hog = {"max_tokens": HOG_TOKENS, "ignore_eos": True, "use_beam_search": True, "n": 2}
+    before = await steps_of_two_beams(url)  # some versions give no statistics until the engine is idle
     answer = asyncio.create_task(ask(client, "completions", stream, hog))
-    while not any(step["numActiveRequests"] > 1 for step in await latest_steps(client, url)):
+    while await steps_of_two_beams(url) == before:
         assert not answer.done(), answer.result()
     answer.cancel()
     while True:

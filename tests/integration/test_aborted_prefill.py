@@ -21,7 +21,8 @@ def abort_in_the_first_chunk_and_ask_again(llm):
     forward = executor._forward_step
 
     def abort_and_forward(batch, *args):
-        executor.canceled_req_ids += [request.py_request_id for request in batch.context_requests]
+        holder = executor if hasattr(executor, "canceled_req_ids") else executor.executor_request_queue
+        holder.canceled_req_ids.extend(request.py_request_id for request in batch.context_requests)
         return forward(batch, *args)
 
     with mock.patch.object(executor, "_forward_step", abort_and_forward):

@@ -2,6 +2,7 @@
 
 import re
 import time
+from unittest import mock
 
 import pytest
 
@@ -37,10 +38,11 @@ def assert_refused(engine, request, words, model="llama"):
 def stalls(llm, requests, passes=300):
     """Whether the event loop goes round that many times with requests in it and nothing to run."""
     executor = executor_of(llm)
-    for request in requests:
-        llm.generate_async(request.prompt, sampling_params(llm, **request.fields))
-    while executor.iter_counter < passes and executor.worker_thread.is_alive():
-        time.sleep(0.05)
+    with mock.patch.object(executor, "_schedule", wraps=executor._schedule) as schedule:
+        for request in requests:
+            llm.generate_async(request.prompt, sampling_params(llm, **request.fields))
+        while schedule.call_count < passes and executor.worker_thread.is_alive():
+            time.sleep(0.05)
     return len(executor.active_requests) == len(requests) and executor.num_scheduled_requests == 0
 
 
@@ -226,7 +228,6 @@ def test_a_recurrent_cache_bars_beams(trtllm_host, engines):
 def generate_as_if(llm, feature, requests):
     """The stand-in has no kernels for these, so only admission is shown such an engine."""
     import dataclasses
-    from unittest import mock
 
     from tensorrt_llm_ext.seams.features import what_bars_beams
 

@@ -36,6 +36,7 @@ def test_on_two_ranks_with_and_without_the_patch(trtllm_host):
 def reduce_on_this_rank():
     import torch
     from tensorrt_llm._torch.distributed import AllReduce
+    from tensorrt_llm._torch.distributed.ops import CustomAllReduceHelper
     from tensorrt_llm._utils import mpi_rank
     from tensorrt_llm.functional import AllReduceStrategy
     from tensorrt_llm.mapping import Mapping
@@ -50,17 +51,20 @@ def reduce_on_this_rank():
         assert total.shape == shape and (total == 3).all()
         return used[-1]
 
-    refused = {(3, 66): "hidden_dim", (3, 4): "nranks", (2, 9, 64): "workspace"}
-    if "tests.standin" not in sys.modules:
-        del refused[2, 9, 64]  # the real kernel would overrun, not raise
+    refused, fitting = {(3, 66): "hidden_dim", (129, 4): "nranks"}, [(3, 64), (2, 8, 64), (17, 64)]
+    too_large = [(2, 9, 64)]
+    if CustomAllReduceHelper.max_workspace_size_auto(2) != WORKSPACE_BYTES:  # its size can't be set
+        fitting.append(too_large.pop())
+    elif "tests.standin" in sys.modules:  # the real kernel would overrun, not raise
+        refused[2, 9, 64] = "workspace"
     tensorrt_llm_ext.uninstall()
     for shape, words in refused.items():
         with pytest.raises(RuntimeError, match=words):
             strategy_for(*shape)
 
     tensorrt_llm_ext.install()
-    assert {strategy_for(*shape) for shape in [*refused, (2, 9, 64)]} == {AllReduceStrategy.NCCL}
-    assert {strategy_for(*shape) for shape in [(3, 64), (2, 8, 64), (17, 64)]} == {AllReduceStrategy.TWOSHOT}
+    assert {strategy_for(*shape) for shape in [*refused, *too_large]} == {AllReduceStrategy.NCCL}
+    assert {strategy_for(*shape) for shape in fitting} == {AllReduceStrategy.TWOSHOT}
     print("all reduced")
 
 
@@ -74,10 +78,13 @@ def disagreements_with_the_kernel(llm):
     from tests.standin.kernels import collectives
 
     def fails(tensor, ranks, name):
-        chosen = collectives.select_strategy(tensor, ranks, collectives.Strategy[name])
+        asked = collectives.Strategy[name]
+        chosen = collectives.select_strategy(tensor, ranks, asked)
         try:
-            if chosen.name in ("ONESHOT", "TWOSHOT"):
-                collectives.check_custom_kernel(tensor, ranks, chosen, workspace=True)
+            # The guard can't see that a tree will use another kernel than the one that it is asked for.
+            for strategy in {chosen, asked} if collectives.chooses_by_rule_of_thumb() else {chosen}:
+                if strategy.name in ("ONESHOT", "TWOSHOT"):
+                    collectives.check_custom_kernel(tensor, ranks, strategy, workspace=True)
         except RuntimeError:
             return True
         return False

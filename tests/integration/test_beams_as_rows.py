@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.harness import Request, models, oracle, variants
+from tests.harness import Request, models, oracle, tree, variants
 
 from .test_mixed_widths import record_passes
 
@@ -77,5 +77,5 @@ def test_the_model_cannot_tell_beams_from_plain_requests(trtllm_host, engines, o
     engine = engines.get(trtllm_host, **({} if overlap else {"disable_overlap_scheduler": True}))
     fields = {"max_tokens": 9, "ignore_eos": True}
     beams = engine.call(model_inputs, [Request(PROMPTS[2], 5, **fields)])
-    assert len(beams) == 8
+    assert len(beams) == 8 + overlap * tree.passes_after_the_last(trtllm_host)
     assert beams == engine.call(model_inputs, [Request(PROMPTS[2], **fields)] * 5)

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tensorrt_llm_ext.processors import Choice, Grammar, Regex
-from tests.harness import models
+from tests.harness import models, tree
 from tests.harness.requests import Request
 
 from .processor_samples import LikesOneSpace, PushTo
@@ -106,7 +106,9 @@ def test_lark_names_an_added_token_or_spells_it_out(engine):
 
 
 @pytest.mark.parametrize("ending", [END, OTHER_END, 7])
-def test_every_ending_token_ends_a_complete_text_and_no_other(engine, ending):
+def test_every_ending_token_ends_a_complete_text_and_no_other(engine, host, ending):
+    if ending == OTHER_END:
+        tree.require(host, f"{tree.PARAMS}._setup", "in generation_config.eos_token_id")
     fields = {"guided_decoding": {"regex": "[0-9]{2,}"}, "stop_token_ids": [7]}
     assert best(engine, ["123", ending], **fields) == ("123", "stop")
     for outputs in at_each_width(engine, [ending] * 40, **fields):

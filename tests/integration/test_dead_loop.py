@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.harness import Request, answer_of, models, sampling_params
+from tests.harness import Request, answer_of, models, sampling_params, tree
 from tests.harness import ranks as each_rank
 from tests.harness.processes import run_python
 
@@ -35,16 +35,23 @@ def submit(llm, count=5):
     return [llm.generate_async(models.prompt(seed), params, streaming=seed == 0) for seed in range(count)]
 
 
+def is_healthy(llm):
+    from tensorrt_llm.serve.openai_server import OpenAIServer
+
+    (server := object.__new__(OpenAIServer)).llm = llm
+    return asyncio.run(server.health()).status_code == 200
+
+
 def die_and_shut_down(llm, rank):
     """What was waiting got; whether health passed before and after; and what a later request gets."""
     each_rank.on_every_rank(break_the_loop, rank)
-    healthy = llm._check_health()
+    healthy = is_healthy(llm)
     errors = [answer_of(result).error for result in submit(llm, 3)]
     for _ in range(100):  # the errors come just before the end of the responses
-        if not llm._check_health():
+        if not is_healthy(llm):
             break
         time.sleep(0.05)
-    health = healthy, llm._check_health()
+    health = healthy, is_healthy(llm)
     with pytest.raises(RuntimeError, match="shutting down"):
         submit(llm)
     llm.shutdown()
@@ -71,12 +78,12 @@ def fail_to_send(llm):
 
     with new_engine(llm) as llm:
         llm._executor._await_response_helper.handle_for_worker = fail
-        return answer_of(submit(llm, 1)[0]).error, llm._check_health()
+        return answer_of(submit(llm, 1)[0]).error, is_healthy(llm)
 
 
 def test_responses_that_cannot_be_sent_stop_the_engine(trtllm_host, engines):
-    error, is_healthy = engines.get(trtllm_host).call(fail_to_send)
-    assert "The engine has stopped" in error and CAUSE in error and not is_healthy
+    error, healthy = engines.get(trtllm_host).call(fail_to_send)
+    assert "The engine has stopped" in error and CAUSE in error and not healthy
 
 
 def leave_a_stream_behind(llm):
@@ -139,7 +146,7 @@ def what_upstream_does(llm):
         executor.worker_thread.join(60)
         threading.excepthook = hook
         time.sleep(0.3)
-        return executor.worker_thread.is_alive(), result.queue.empty(), llm._check_health()
+        return executor.worker_thread.is_alive(), result.queue.empty(), is_healthy(llm)
 
 
 def test_without_the_patch_results_hang_and_health_passes(trtllm_host, engines):
@@ -165,6 +172,7 @@ def test_shutdown_of_a_pipeline_fails_what_is_in_flight(trtllm_host, engines, ra
 
 @pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
 def test_under_the_rpc_orchestrator(trtllm_host, engines, ranks):
+    tree.require(trtllm_host, "executor.rpc_proxy_mixin:RpcExecutorMixin")  # where the proxy is told
     engine = engines.get(trtllm_host, orchestrator_type="rpc", **SMALL, **ranks)
     try:
         assert_said_so(*engine.call(die_and_shut_down, 1))

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 
 from tensorrt_llm_ext.processors import Bias, Grammar, JsonSchema, Regex
-from tests.harness import models, oracle
+from tests.harness import models, oracle, tree
 from tests.harness.requests import Request
 
 from . import processor_samples as samples
@@ -160,7 +160,11 @@ def test_a_guide_masks_the_right_row_beside_context_logits(engines, trtllm_host)
 
     unpatched = engines.get(trtllm_host, guided_decoding_backend="llguidance", disable=("guided_decoding",))
     asking, _ = unpatched.call(samples.generate_in_one_pass, requests[:2])
-    assert asking.context_logits[1].isinf().any()
+    if tree.has(trtllm_host, f"{tree.EXECUTOR}._handle_guided_decoder_errors"):
+        assert asking.context_logits[1].isinf().any()
+    else:  # the token that the wrong row gave ends the loop
+        unpatched.discard()
+        assert "failed to accept last new token" in asking.error
 
 
 @pytest.mark.parametrize("ranks", ["pp2"], indirect=True)

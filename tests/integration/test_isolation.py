@@ -11,7 +11,7 @@ from hypothesis import strategies
 
 from tensorrt_llm_ext.embedded import SamplingParams
 from tensorrt_llm_ext.processors import Ban
-from tests.harness import Request, answer_of, models, oracle, sampling_params
+from tests.harness import Request, answer_of, models, oracle, sampling_params, tree
 
 from .engine_state import assert_idle, loop_error
 
@@ -193,5 +193,7 @@ def loop_errors_of_a_new_engine(llm, request):
 
 @pytest.mark.parametrize("fields", [{"stop": ["", "x"]}, {"temperature": 1e-38}], ids=str)
 def test_without_the_patch_one_request_ends_the_loop(trtllm_host, engines, fields):
+    if "temperature" in fields:  # the other samplers keep it above 1e-5
+        tree.require(trtllm_host, "_torch.pyexecutor.sampling_utils_flashinfer:_StrategyImpls")
     upstream = engines.get(trtllm_host, overlay=False, max_beam_width=1)
     assert upstream.call(loop_errors_of_a_new_engine, Request(PROMPT, **fields))

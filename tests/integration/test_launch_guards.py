@@ -79,32 +79,36 @@ def test_a_bad_entry_on_one_rank_ends_the_request_on_all(trtllm_host, engines, r
     assert_served(engine, OTHERS)
 
 
-#: With admission off, nothing else stops beams from outgrowing this window.
+#: Without admission's checks, nothing else stops beams from outgrowing this window.
 SLIDING = {"kv_cache_config": {"max_attention_window": [32]}, **EAGER}
 OUTGROWS = Request(models.prompt(0, VICTIM_LEN), 4, max_tokens=60, ignore_eos=True)
 OUTGROWN = "needs 33 positions in the KV cache's sliding window, which has room for 32"
 
 
+def unadmitted(llm, function, requests):
+    """Disabling the patch would make start-up measure memory with beams, which may outgrow the window too."""
+    with mock.patch.object(executor_of(llm).ext, "capacity", None):
+        return function(llm, requests)
+
+
 @pytest.mark.parametrize("overlap", [True, False], ids=["overlap", "no_overlap"])
 def test_a_length_past_its_buffer_ends_its_request_alone(trtllm_host, engines, overlap):
-    engine = engines.get(
-        trtllm_host, disable=("admission",), disable_overlap_scheduler=not overlap, **SLIDING
-    )
-    assert_only_the_first_fails(engine.generate([OUTGROWS, *OTHERS]), OUTGROWN)
+    engine = engines.get(trtllm_host, disable_overlap_scheduler=not overlap, **SLIDING)
+    assert_only_the_first_fails(engine.call(unadmitted, generate, [OUTGROWS, *OTHERS]), OUTGROWN)
     assert_idle(engine)
 
 
 @pytest.mark.covers("launch_guards")
 def test_every_rank_finds_such_a_length_by_itself(trtllm_host, engines, ranks):
-    engine = engines.get(trtllm_host, disable=("admission",), env={"TLLM_EXT_CHECK": "0"}, **SLIDING, **ranks)
-    assert_only_the_first_fails(engine.generate([OUTGROWS, *OTHERS]), OUTGROWN)
+    engine = engines.get(trtllm_host, env={"TLLM_EXT_CHECK": "0"}, **SLIDING, **ranks)
+    assert_only_the_first_fails(engine.call(unadmitted, generate, [OUTGROWS, *OTHERS]), OUTGROWN)
     assert_served(engine, OTHERS)
 
 
 def test_without_the_patch_an_overrun_ends_every_request(trtllm_host, engines):
-    engine = engines.get(trtllm_host, disable=("admission", "launch_guards"), **SLIDING)
+    engine = engines.get(trtllm_host, disable=("launch_guards",), **SLIDING)
     try:
-        (error,) = engine.call(loop_error, [OUTGROWS])
+        (error,) = engine.call(unadmitted, loop_error, [OUTGROWS])
     finally:
         engine.discard()
     assert "beamWidth" in error

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from tests.harness import Request, answer_of, models, oracle, sampling_params
+from tests.harness import Request, answer_of, models, oracle, sampling_params, tree
 from tests.harness.engines import DEFAULTS
 from tests.harness.processes import run_python
 
@@ -142,7 +142,8 @@ def test_every_width_shares_each_pass_under_graphs(trtllm_host, engines):
     requests = [Request(models.prompt(width), width, max_tokens=40, ignore_eos=True) for width in range(1, 9)]
     answers, passes = engines.get(trtllm_host).call(record_passes, requests)
     oracle.assert_matches("llama", requests, answers)
-    assert passes == [[8, [], 1, False]] + [[0, [1, 2, 3, 4, 5, 6, 7, 8], 1, True]] * 39
+    count = 39 + tree.passes_after_the_last(trtllm_host)
+    assert passes == [[8, [], 1, False]] + [[0, [1, 2, 3, 4, 5, 6, 7, 8], 1, True]] * count
 
 
 def test_a_prompt_joins_the_pass_of_the_beams(trtllm_host, engines):
@@ -150,7 +151,7 @@ def test_a_prompt_joins_the_pass_of_the_beams(trtllm_host, engines):
     late = [Request(models.prompt(9, 40), 3, max_tokens=4, ignore_eos=True)]
     answers, passes = engines.get(trtllm_host).call(record_passes, first, late)
     oracle.assert_matches("llama", first + late, answers)
-    assert len(passes) == 12
+    assert len(passes) == 12 + tree.passes_after_the_last(trtllm_host)
     assert [each[:2] for each in passes[5:7]] == [[1, [1, 2, 5]], [0, [1, 2, 3, 5]]]
 
 
@@ -162,7 +163,7 @@ def test_a_long_wide_request_does_not_hold_up_a_plain_one(trtllm_host, engines):
     answers, passes = engine.call(record_passes, [wide], [plain])
     widths = [widths for _, widths, *_ in passes]
     assert widths[5:14] == [[8], [], [8], [1], [8], [1], [8], [1], [8]]
-    assert widths[14:] == [[8]] * (244 - 14)
+    assert widths[14:] == [[8]] * (244 - 14 + tree.passes_after_the_last(trtllm_host))
     oracle.assert_matches("llama", [wide, plain], answers)
 
 

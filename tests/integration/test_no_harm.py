@@ -1,5 +1,6 @@
 """What the overlay doesn't fix behaves as it does without the import."""
 
+import copy
 import logging
 from types import SimpleNamespace
 from unittest import mock
@@ -7,13 +8,13 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.harness import Request, models, sampling_params
+from tests.harness import Request, models, sampling_params, tree
 from tests.harness.requests import answer_of, generate
 
 from .engine_state import arriving_together
 
 
-def plain_batch():
+def plain_batch(**defaults):
     kinds = [
         {},
         {"temperature": 0.9},
@@ -23,7 +24,7 @@ def plain_batch():
         {"return_generation_logits": True},
     ]
     return [
-        Request(models.prompt(300 + seed), max_tokens=10 + seed, **fields)
+        Request(models.prompt(300 + seed), max_tokens=10 + seed, **defaults | fields)
         for seed, fields in enumerate(kinds)
     ]
 
@@ -39,9 +40,14 @@ def generate_as_one_batch(llm, requests):
 
 @pytest.mark.parametrize("max_beam_width", [1, 8])
 def test_plain_batches_give_upstreams_own_outputs(trtllm_host, engines, max_beam_width):
-    theirs = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(
-        generate_as_one_batch, plain_batch()
-    )
+    # Where 0 means none, upstream alone ends its loop on a batch in which only some leave `logprobs` unset.
+    batch = plain_batch(logprobs=0) if tree.fewest_logprobs(trtllm_host) else plain_batch()
+    theirs = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(generate_as_one_batch, batch)
+    if not tree.has(
+        trtllm_host, "executor.result:GenerationResultBase._handle_sequence", "sequence_is_finished"
+    ):
+        (unnamed,) = (output for output in theirs[3].outputs if output.finish_reason is None)
+        unnamed.finish_reason = "length"  # only the last sample to end gets one there
     ours = engines.get(trtllm_host, max_beam_width=max_beam_width).call(generate_as_one_batch, plain_batch())
     assert [answer.tokens for answer in ours] == [answer.tokens for answer in theirs]
     assert ours[3].tokens[0] != ours[3].tokens[1]  # it did sample
@@ -93,7 +99,8 @@ def sampler_call(llm, kind):
     }
     llm_args = llm.args.model_copy(update=changes.get(kind, {}))
     others = {"attention DP": {"enable_attention_dp": True}, "context parallel": {"cp_size": 2}}
-    llm_args._parallel_config = llm_args.parallel_config.model_copy(update=others.get(kind, {}))
+    llm_args._parallel_config = copy.copy(llm_args.parallel_config)
+    vars(llm_args._parallel_config).update(others.get(kind, {}))
     mapping = real.dist.mapping
     engine = SimpleNamespace(
         model=SimpleNamespace(model_config=SimpleNamespace(is_generation=kind != "reward")),
@@ -236,6 +243,7 @@ def test_requests_for_other_backends_pass_through(trtllm_host, engines, engine_k
 
 def replaced_attributes(llm):
     """How many of upstream's attributes are wrapped, and how many of them `uninstall()` leaves changed."""
+    import contextlib
     import functools
     import importlib
     import inspect
@@ -243,6 +251,9 @@ def replaced_attributes(llm):
     import tensorrt_llm_ext
     from tensorrt_llm_ext.overlay import installer
     from tensorrt_llm_ext.overlay.needs import modules_of
+    from tensorrt_llm_ext.seams.earlier import FORMS
+    from tensorrt_llm_ext.seams.mends import MENDS
+    from tensorrt_llm_ext.seams.source import Site
     from tensorrt_llm_ext.seams.state import MAKERS
 
     for module in (module for patch in installer.all_patches() for module in modules_of(patch.name)):
@@ -250,13 +261,16 @@ def replaced_attributes(llm):
     hooks = [hook for patch in installer.all_patches() for hook, _ in patch.handlers]
     sites = [wrapping.site for hook in hooks for wrapping in hook.wrappings]
     sites += [owner.member("ext") for owner in MAKERS]
+    forms = [*FORMS, *(form for *_, form in MENDS)]
+    sites += [Site(target) for form in forms for target in (*form.wrappings, *form.attributes)]
 
     def snapshot():
         found = {}
         for site in sites:
-            module = importlib.import_module(f"tensorrt_llm.{site.module}")
-            owner = functools.reduce(getattr, site.path[:-1], module)
-            found[site.target] = inspect.getattr_static(owner, site.path[-1], None)
+            with contextlib.suppress(ModuleNotFoundError, AttributeError):  # of another version
+                module = importlib.import_module(f"tensorrt_llm.{site.module}")
+                owner = functools.reduce(getattr, site.path[:-1], module)
+                found[site.target] = inspect.getattr_static(owner, site.path[-1], None)
         return found
 
     before = snapshot()

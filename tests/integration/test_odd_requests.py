@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.harness import Request, models, oracle
+from tests.harness import Request, models, oracle, tree
 
 from .test_beam_search import likely_tokens, logits_along, straddling_stop_string
 from .test_streaming import stream
@@ -13,7 +13,7 @@ PROMPT = models.prompt(1)
 
 
 def test_a_search_of_one_beam_streams_like_a_plain_request(host, engines):
-    request = Request(PROMPT, max_tokens=8, use_beam_search=True, logprobs=0)
+    request = Request(PROMPT, max_tokens=8, use_beam_search=True, logprobs=tree.fewest_logprobs(host))
     (total,), _ = engines.get(host).call(stream, request)
     assert [total["token_ids"]] == oracle.expected_tokens("llama", request)
     assert [list(entries) for entries in total["logprobs"]] == [[token] for token in total["token_ids"]]

@@ -6,13 +6,14 @@ import time
 import pytest
 import torch
 
-from tests.harness import Request, answer_of, models, oracle, sampling_params
+from tests.harness import Request, answer_of, models, oracle, sampling_params, tree
 from tests.harness.ranks import on_every_rank
 from tests.harness.requests import generate
 
 from . import embedding_prompts
 from . import processor_samples as samples
 from .parallel.watch import assert_ranks_agree, free_blocks, watched
+from .test_beam_search import logits_along
 
 #: Prompts go in chunks, and not all beams fit in one pass.
 TIGHT = {"max_num_tokens": 16, "enable_chunked_prefill": True, "kv_cache_config": {"tokens_per_block": 8}}
@@ -79,6 +80,19 @@ def test_requested_logits(trtllm_host, engines, ranks):
             length = len(request.prompt)
             torch.testing.assert_close(answer.context_logits, right[:length], atol=1e-3, rtol=0)
             torch.testing.assert_close(output.generation_logits, right[length - 1 : -1], atol=1e-3, rtol=0)
+
+
+def test_plain_logprobs_beside_a_request_without(trtllm_host, engines, ranks):
+    requests = [Request(models.prompt(seed), max_tokens=4, logprobs=k) for seed, k in enumerate((2, None, 3))]
+    answers, _ = generate_in_step(engines.get(trtllm_host, **ranks), requests)
+    oracle.assert_matches("llama", requests, answers)
+    for request, answer in zip(requests[::2], answers[::2], strict=True):
+        scores = logits_along(request.prompt, answer.tokens[0]).log_softmax(dim=1)
+        values, tokens = (part.tolist() for part in scores.topk(request.fields["logprobs"]))
+        right = [
+            pytest.approx(dict(zip(*row, strict=True)), abs=1e-3) for row in zip(tokens, values, strict=True)
+        ]
+        assert answer.outputs[0].logprobs == right
 
 
 def abort_some(llm, doomed, others):
@@ -151,6 +165,8 @@ def test_aborts_during_chunked_prefill(trtllm_host, engines, ranks):
 
 @pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
 def test_upstream_takes_the_first_step_of_such_a_prompt_twice(trtllm_host, engines, ranks):
+    if not tree.lists_last_chunks(trtllm_host):
+        pytest.skip("this TensorRT-LLM keeps no list of last chunks")
     small = {"max_beam_width": 1, "max_seq_len": 32, "cuda_graph_config": None}
     engine = engines.get(trtllm_host, disable=["pipeline_reuse", "beam_sampler"], **ranks, **TIGHT, **small)
     first, again = repeated(engine, 1, 1)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import Request, models, oracle, sources
+from tensorrt_llm_ext.seams.source import SAMPLER
+from tests.harness import Request, models, oracle, sources, tree
 from tests.harness.engines import EnginePool
 from tests.harness.ranks import on_every_rank
 
@@ -22,6 +23,7 @@ BEAMS = [Request(models.prompt(seed), 4, max_tokens=8 + seed, ignore_eos=True) f
 def newer_engines(trtllm_host, monkeypatch):
     if trtllm_host != "source":
         pytest.skip("only the source can be given a fast path")
+    tree.require(trtllm_host, f"{SAMPLER}:SampleStateTorch")  # which the fast path extends
     file, fast_path = sources.EXECUTOR + "sampler.py", Path(__file__).parent / "parallel/fast_path.py"
     with sources.folder_to_run() as folder, contextlib.closing(EnginePool()) as pool:
         copy = sources.Copy(folder)

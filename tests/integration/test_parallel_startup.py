@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import tensorrt_llm_ext
-from tests.harness import Request, hosts, models, oracle
+from tests.harness import Request, hosts, models, oracle, tree
 from tests.harness.child import open_result_queues, session_over
 from tests.harness.engines import DEFAULT_CACHE, DEFAULTS
 from tests.harness.processes import EngineError, EngineLost, run
@@ -21,6 +21,7 @@ pp2 = pytest.mark.parametrize("ranks", ["pp2"], indirect=True)
 tp2 = pytest.mark.parametrize("ranks", ["tp2"], indirect=True)
 
 MIXED = [Request(models.prompt(seed), width, max_tokens=6) for seed, width in enumerate((3, 1, 8))]
+RPC = "executor.executor:GenerationExecutor._create_rpc_executor"
 QUICK = {"cuda_graph_config": None, "max_num_tokens": 32, "max_seq_len": 32}
 
 
@@ -34,17 +35,18 @@ def generate_and_count(llm, requests):
     return answers, tensorrt_llm_ext.counters(llm) - before
 
 
-def check_answers_and_counters(engine):
+def check_answers_and_counters(engine, extra_passes=0):
     answers, counts = engine.call(generate_and_count, [*MIXED, Request([1, 2], 9)])
     oracle.assert_matches("llama", MIXED, answers[:-1])
     assert "max_beam_width 8" in answers[-1].error
     # The first token comes from the prompt's pass.
-    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (5, 5, 1)
+    steps = 5 + extra_passes
+    assert (counts["steps.width_3"], counts["steps.width_8"], counts["refusals"]) == (steps, steps, 1)
     assert counts["waits"] == 0
 
 
 def test_counters_of_an_engine_in_this_process(trtllm_host, engines):
-    check_answers_and_counters(engines.get(trtllm_host))
+    check_answers_and_counters(engines.get(trtllm_host), tree.passes_after_the_last(trtllm_host))
 
 
 def test_engines_in_one_process_count_apart(host, engines):
@@ -66,7 +68,8 @@ def test_ranks_under_mpirun_get_the_overlay_from_the_first(trtllm_host, engines,
     first, second = engine.call(lambda _: on_every_rank(states))
     assert first == second
     assert second["mixed_widths"] == "applied"
-    check_answers_and_counters(engine)
+    overlaps = "pipeline_parallel_size" not in ranks
+    check_answers_and_counters(engine, overlaps * tree.passes_after_the_last(trtllm_host))
 
 
 @pp2
@@ -78,12 +81,14 @@ def test_spawned_ranks(trtllm_host, engines, ranks):
 
 @pp2
 def test_the_rpc_orchestrator(trtllm_host, engines, ranks):
+    tree.require(trtllm_host, RPC)
     engine = engines.get(trtllm_host, orchestrator_type="rpc", **ranks, **QUICK)
     check_answers_and_counters(engine)
 
 
 @pp2
 def test_a_refusal_is_answered_over_rpc(trtllm_host, engines, ranks):
+    tree.require(trtllm_host, RPC)
     engine = engines.get(trtllm_host, orchestrator_type="rpc", **ranks, **QUICK)
     refused, served = engine.generate([Request([1, 2], 9), MIXED[0]])
     assert "max_beam_width 8" in refused.error
@@ -154,6 +159,8 @@ def pretend_another_upstream(another):
 @tp2
 @pytest.mark.parametrize("orchestrator", [None, "rpc"])
 def test_a_rank_with_other_patch_states_fails_the_start(trtllm_host, engines, ranks, orchestrator):
+    if orchestrator:
+        tree.require(trtllm_host, RPC)
     arguments = DEFAULTS | ranks | {"orchestrator_type": orchestrator}
 
     def start_again(llm):

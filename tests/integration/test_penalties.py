@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tensorrt_llm_ext.processors import Allow
-from tests.harness import brute_force, models, oracle
+from tests.harness import brute_force, models, oracle, tree
 from tests.harness.requests import Request
 
 from . import processor_samples as samples
@@ -44,9 +44,13 @@ def test_a_rule_equals_transformers_at_its_defaults(engine, rule):  # noqa: F811
 
 @pytest.mark.parametrize("ignored", [0, 2])
 @pytest.mark.parametrize("width", [1, 4])
-def test_presence_and_frequency_equal_a_brute_force_search(engine, width, ignored):  # noqa: F811
+def test_presence_and_frequency_equal_a_brute_force_search(engine, host, width, ignored):  # noqa: F811
     prompt = [40, 40, 41, 7, 41]
-    fields = {"presence_penalty": 1.5, "frequency_penalty": 0.75, "prompt_ignore_length": ignored}
+    fields = {"presence_penalty": 1.5, "frequency_penalty": 0.75}
+    if ignored:
+        tree.require(host, f"{tree.PARAMS}.prompt_ignore_length")
+    if tree.has(host, f"{tree.PARAMS}.prompt_ignore_length"):
+        fields["prompt_ignore_length"] = ignored
     request = Request(prompt, width, max_tokens=12, ignore_eos=True, embedding_bias=BIAS, **fields)
 
     def score_rows(histories):

@@ -54,6 +54,8 @@ def generate_and_note_the_order(llm, requests):
     """The answers, and rank 0's waits, refills and records in the order in which they came."""
     executor, events = executor_of(llm), []
     state, cache = executor.ext, executor.kv_cache_manager
+    if is_native := not hasattr(cache, "copy_batch_block_offsets"):  # attention asks it, in several parts
+        cache = cache.impl
     event, refill = state.inputs_sent, cache.copy_batch_block_offsets
 
     class Noting:
@@ -65,8 +67,12 @@ def generate_and_note_the_order(llm, requests):
             events.append("record")
             event.record()
 
-    state.inputs_sent = Noting()
-    cache.copy_batch_block_offsets = lambda *args: (events.append("refill"), refill(*args))
+    def note_and_refill(*args):
+        if not (is_native and events[-1:] == ["refill"]):
+            events.append("refill")
+        refill(*args)
+
+    state.inputs_sent, cache.copy_batch_block_offsets = Noting(), note_and_refill
     try:
         return generate(llm, requests), events
     finally:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tensorrt_llm_ext.processors import Allow, Ban, Bias, Choice, FromTransformers, Prefix, StateMachine
-from tests.harness import brute_force, models, oracle
+from tests.harness import brute_force, models, oracle, tree
 from tests.harness.requests import Request, generate, sampling_params
 
 from . import processor_samples as samples
@@ -101,8 +101,10 @@ def test_sampled_siblings_each_have_their_own_state(engine):
             assert token in samples.unlike_the_last_two(prompt + tokens[:index])
 
 
-def test_logprobs_are_those_of_the_edited_logits(engine):
-    requests = at_each_width(logits_processor=Allow(range(50, 60)), logprobs=0, max_tokens=3)
+def test_logprobs_are_those_of_the_edited_logits(engine, host):
+    requests = at_each_width(
+        logits_processor=Allow(range(50, 60)), logprobs=tree.fewest_logprobs(host), max_tokens=3
+    )
     for request, answer in zip(requests, engine.generate(requests), strict=True):
         output = answer.outputs[-1]
         for index, token in enumerate(output.token_ids):

@@ -230,7 +230,7 @@ def test_engines_that_cannot_serve_it_refuse_by_name(trtllm_host, engines):
 
 
 def test_speculative_decoding_refuses_it_and_serves_other_requests(trtllm_host, engines):
-    def speculate(llm):
+    def speculate(llm, requests, graphs):
         from tensorrt_llm.llmapi import KvCacheConfig, NGramDecodingConfig
 
         with type(llm)(
@@ -241,13 +241,17 @@ def test_speculative_decoding_refuses_it_and_serves_other_requests(trtllm_host, 
             max_batch_size=2,
             max_num_tokens=64,
             max_seq_len=64,
+            cuda_graph_config=graphs,
         ) as drafting:
             return generate(drafting, requests)
 
     requests = [Request(spoken(90), max_tokens=4), Request(models.prompt(90), max_tokens=4)]
-    refused, served = engines.get(trtllm_host).call(speculate)
+    refused, served = engines.get(trtllm_host).call(speculate, requests, None)
     assert "not supported with speculative decoding" in refused.error
     oracle.assert_same(served, expected("llama", requests[1]))
+    # Under graphs, 1.2 alone gives other tokens on the stand-in.
+    (theirs,) = engines.get(trtllm_host, overlay=False, max_beam_width=1).call(speculate, requests[1:], {})
+    assert engines.get(trtllm_host).call(speculate, requests, {})[1].tokens == theirs.tokens
 
 
 def test_the_worker_refuses_what_only_it_can_see_and_serves_on(trtllm_host, engines):

@@ -12,7 +12,7 @@ import pytest
 
 from tensorrt_llm_ext.cli import main
 from tensorrt_llm_ext.verify.in_engine import complete
-from tests.harness import models, oracle
+from tests.harness import models, oracle, tree
 from tests.harness.processes import run_python
 from tests.harness.requests import Request, sampling_params
 
@@ -35,7 +35,7 @@ def visit(host, folder, *arguments):
     (config := folder / "config.yml").write_text(json.dumps(CONFIG))
     (items := folder / "items.csv").write_text("id,title\n1,red hat\n2,blue hat\n3,the fox\n")
     ours = ["--processors", "tests.integration.named_processors", "--catalogue", f"shop={items}:title"]
-    arguments = [*ours, models.path("llama"), *LIMITS, "--config", str(config), *arguments]
+    arguments = [*ours, models.path("llama"), *LIMITS, "--extra_llm_api_options", str(config), *arguments]
     code, log = run_python(
         host, ["-m", serve_client.__name__, str(folder / "notes"), *arguments], spawns=True
     )
@@ -211,11 +211,29 @@ def test_penalties_count_only_the_answer_unless_the_client_says_otherwise(trtllm
     }
     beams = body | {"use_beam_search": True, "n": 2, "temperature": 1}
     ways = [{}, {"prompt_ignore_length": len(prompt)}, {"prompt_ignore_length": 0}]
-    for request in (body, beams):
-        answers = engines.get(trtllm_host).call(post, *(request | way for way in ways))
-        unsent, skipped, counted = map(choices_in, answers)
-        assert unsent == skipped != counted
     assert engines.get(trtllm_host).call(ignored_in_a_chat) > 10**6
+    can_say = tree.has(trtllm_host, "serve.openai_protocol:CompletionRequest.prompt_ignore_length")
+    send = post if can_say else post_with_the_length_beside
+    for request in (body, beams):
+        unsent, skipped, counted = map(
+            choices_in, engines.get(trtllm_host).call(send, *(request | way for way in ways))
+        )
+        assert unsent == skipped != counted
+
+
+def post_with_the_length_beside(llm, *bodies):
+    """For a server that has no such field: sets it on the params that a body is turned into."""
+    prepare, answers = llm._prepare_sampling_params, []
+    for body in bodies:
+
+        def with_length(params, length=body.pop("prompt_ignore_length", None)):  # noqa: B008
+            if length is not None:
+                params.prompt_ignore_length = length
+            return prepare(params)
+
+        with mock.patch.object(llm, "_prepare_sampling_params", with_length):
+            answers += post(llm, body)
+    return answers
 
 
 def ignored_in_a_chat(llm):
@@ -245,7 +263,7 @@ def test_a_new_guide_is_compiled_off_the_servers_event_loop(trtllm_host, engines
         pytest.skip("the fork has its own copy of the class that is watched")
     statuses, threads = engines.get(trtllm_host).call(threads_that_wait_for_a_trial)
     assert statuses == [200, 400]
-    assert [name.partition("_")[0] for name in threads] == ["asyncio"] * 2
+    assert [name.partition("_")[0] for name in threads] == ["request reader"] * 2
 
 
 def what_upstream_does(llm):
@@ -257,7 +275,10 @@ def what_upstream_does(llm):
 @only_tp2
 def test_without_the_patch_a_stream_breaks_and_a_schema_is_ignored(trtllm_host, engines, ranks):
     answer = engines.get(trtllm_host, disable=("openai_server",), **ranks).call(what_upstream_does)
-    assert not any(fits_schema(text) for text, _ in choices_in(answer))
+    if tree.has(trtllm_host, "serve.openai_protocol:ResponseFormat.json_schema"):
+        assert not any(fits_schema(text) for text, _ in choices_in(answer))
+    else:
+        assert answer[0] == 400 and "json_schema" in answer[1]
 
 
 @pytest.mark.covers("postprocess_workers")

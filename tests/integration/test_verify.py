@@ -10,7 +10,7 @@ import torch
 
 from tensorrt_llm_ext import __version__
 from tensorrt_llm_ext.overlay.plan import all_patches
-from tests.harness import hosts, models
+from tests.harness import hosts, models, tree
 from tests.harness.processes import DEADLINE, run
 
 #: Their cases can't provoke their faults.
@@ -73,6 +73,8 @@ def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
         "single_step_greedy",
         "skipped_steps",
     }
+    if not tree.lists_last_chunks(trtllm_host):
+        not_run.add("pipeline_reuse")
     assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - not_run
 
 

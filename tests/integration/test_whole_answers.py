@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tensorrt_llm_ext.processors import Prefix
-from tests.harness import Request, answer_of, models, oracle, sampling_params
+from tests.harness import Request, answer_of, models, oracle, sampling_params, tree
 
 from .engine_state import assert_idle
 from .test_streaming import stream
@@ -50,7 +50,9 @@ def test_many_stop_tokens_at_width_one(host, engines):
 
 
 def test_a_prompt_in_the_output_holds_no_stop_string(host, engines):
-    request = spelling(stop=["fox", " best"], logprobs=0, exclude_input_from_output=False)
+    request = spelling(
+        stop=["fox", " best"], logprobs=tree.fewest_logprobs(host), exclude_input_from_output=False
+    )
     request.prompt = models.tokenizer("llama").encode("the quick fox")
     (output,) = engines.get(host).generate([request])[0].outputs
     assert output.text == "the quick foxIt was the"

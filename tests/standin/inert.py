@@ -97,5 +97,6 @@ def install():
         module(f"{package}kv_cache_manager_v2.rawref._rawref")
     for name in ("deep_ep", "deep_gemm", "flash_mla"):  # built with the wheel
         module(f"tensorrt_llm.{name}")
+    module("tensorrt_llm._torch.auto_deploy")  # another backend, which needs ModelOpt's ops to be imported
     module("transformers.tokenization_mistral_common")  # cannot be imported without mistral_common
     module("pynvml", __version__="13.0.0", nvmlSystemGetDriverVersion=lambda: "580")

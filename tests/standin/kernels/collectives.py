@@ -23,7 +23,14 @@ _NO_FUSION, _RESIDUAL_RMS_NORM = 0, 1
 _ONE_SHOT_MAX_TOKENS = 128
 
 
-def _workspace_bytes():
+def chooses_by_rule_of_thumb():
+    """As before 1.3, whatever custom kernel is asked for."""
+    return bool(launch.source_root()) and _strategy_table() is None
+
+
+def _workspace_bytes(ranks):
+    if chooses_by_rule_of_thumb():
+        return 16_000_000 if ranks <= 2 else 8_000_000
     return int(os.environ.get("TRTLLM_ALLREDUCE_FUSION_WORKSPACE_SIZE") or 64 << 20)
 
 
@@ -43,13 +50,13 @@ def select_strategy(x, ranks, strategy, op=_NO_FUSION):
     tokens, hidden = x.shape[0], x.shape[-1]
     if strategy in (Strategy.NCCL, Strategy.NCCL_SYMMETRIC, Strategy.UB):
         return Strategy(strategy)
-    if launch.source_root() and _strategy_table() is None:  # before 1.3 a rule of thumb chose
+    if chooses_by_rule_of_thumb():
         is_long = strategy == Strategy.AUTO and ranks > 2 and tokens > _ONE_SHOT_MAX_TOKENS
-        if is_long or x.nbytes > (16e6 if ranks <= 2 else 8e6):
+        if is_long or x.nbytes > _workspace_bytes(ranks):
             return Strategy.NCCL
         strategy = Strategy.MIN_LATENCY
     # Dimensions between the first and the last are not counted.
-    if tokens * hidden * x.element_size() > _workspace_bytes():
+    if tokens * hidden * x.element_size() > _workspace_bytes(ranks):
         return Strategy.NCCL
     if strategy == Strategy.AUTO:
         choice = _strategy_table()
@@ -75,7 +82,7 @@ def check_custom_kernel(x, ranks, strategy, workspace):
     cluster = math.gcd(threads, 8) if torch.cuda.get_device_capability()[0] >= 9 else 1
     check(threads // cluster <= 1024, "block_size <= 1024")
     check(strategy == Strategy.ONESHOT or threads >= ranks, "threads_per_block >= params.nranks")
-    in_bounds(x.nbytes <= _workspace_bytes(), "the message overruns the all-reduce workspace")
+    in_bounds(x.nbytes <= _workspace_bytes(ranks), "the message overruns the all-reduce workspace")
 
 
 def _world():
