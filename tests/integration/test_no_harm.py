@@ -219,7 +219,9 @@ def enqueued_request(llm, engine_kind):
 
     engine = {
         "TensorRT": object(),
-        "AutoDeploy": SimpleNamespace(ext=of_executor(SimpleNamespace(model_engine=object()))),
+        "AutoDeploy": SimpleNamespace(
+            ext=of_executor(SimpleNamespace(model_engine=object())), max_seq_len=64
+        ),
     }
     worker = SimpleNamespace(engine=engine[engine_kind], _is_pytorch_backend=engine_kind != "TensorRT")
     params = sampling_params(llm, n=2, use_beam_search=True, repetition_penalty=1.3, logits_processor=print)
