@@ -81,6 +81,7 @@ ENGINES = {
         "cuda_graph_config": {"enable_padding": True},
     },
     "ours": UNCHECKED,
+    "ours, without shared_prompt": UNCHECKED | {"disable": ["shared_prompt"]},
     "ours, max_beam_width=1": UNCHECKED | {"max_beam_width": 1},
     "ours, max_beam_width=512": UNCHECKED | {"max_beam_width": 512},
 }
@@ -208,7 +209,7 @@ def plain(bench):
 NEEDS = {
     "mixed": ("upstream, width 8", "ours"),
     "steps": ("upstream, 72 requests", "ours"),
-    "plain": ("upstream", "upstream again", "ours, max_beam_width=1", "ours"),
+    "plain": ("upstream", "upstream again", "ours, max_beam_width=1", "ours, without shared_prompt", "ours"),
     "start-up": ("ours", "ours, max_beam_width=512"),
 }
 

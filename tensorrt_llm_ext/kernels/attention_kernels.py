@@ -72,11 +72,12 @@ def attend_to_own_tokens(
     first_head, row = tl.program_id(0) * together, tl.program_id(1).to(tl.int64)
     rows += row * ROW_FIELDS
     shared, first_partial, partial_count = tl.load(rows), tl.load(rows + 1), tl.load(rows + 2)
+    heads, channels = first_head * GROUP + tl.arange(0, QUERIES), tl.arange(0, SIZE)
+    present = tl.arange(0, QUERIES) < together * GROUP
+    places = output + row * output_stride + heads[:, None] * SIZE + channels[None, :]
     if partial_count > 0:
         table, length = offsets + row * offsets_stride, tl.load(lengths + row)
-        unit, channels = _unit(key_pool, cache_scale), tl.arange(0, SIZE)
-        heads = first_head * GROUP + tl.arange(0, QUERIES)
-        present = tl.arange(0, QUERIES) < together * GROUP
+        unit = _unit(key_pool, cache_scale)
         starts = queries + row * query_stride + heads * SIZE
         query = _rotated(starts, present, cos_sin, length - 1, SIZE, ROTARY, NEOX)
 
@@ -125,10 +126,12 @@ def attend_to_own_tokens(
             kept, weight = tl.exp2(peak - new_peak), tl.exp2(log_sum - new_peak)
             result = result * kept[:, None] + partial.to(tl.float32) * weight[:, None]
             peak, total = new_peak, total * kept + weight
-        places = output + row * output_stride + heads[:, None] * SIZE + channels[None, :]
         tl.store(places, result / total[:, None], present[:, None])
-    elif EARLY:
-        tl.extra.cuda.gdc_wait()  # or what follows could overtake the kernels before this one
+    else:
+        if EARLY:
+            tl.extra.cuda.gdc_wait()  # or what follows could overtake the kernels before this one
+        # The row may pad a graph, whose later layers must not meet a NaN.
+        tl.store(places, tl.zeros((QUERIES, SIZE), tl.float32), present[:, None])
 
 
 @triton.jit

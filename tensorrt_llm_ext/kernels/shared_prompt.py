@@ -174,7 +174,8 @@ class SharedPromptAttention:
             partial += width * parts
         spans.sort(key=lambda span: span[2] - span[3])  # longest first, which evens out the workers' turns
         packed = np.concatenate((rows, len(spans), spans), axis=None, dtype=np.int32, casting="unsafe")
-        self._plan[: len(packed)].copy_(upload(packed, self._plan.device))
+        with torch.inference_mode():  # in which it may have been made
+            self._plan[: len(packed)].copy_(upload(packed, self._plan.device))
         self._planned, self._rows_needed = requests, end_row
 
     def __call__(
@@ -187,7 +188,7 @@ class SharedPromptAttention:
         scale: float,
         cos_sin: Tensor | None = None,
     ) -> None:
-        """Writes the beams' new keys and values to the cache and their rows of `output`, and nothing else.
+        """Writes the beams' new keys and values to the cache, and `output`, in which other rows get zeros.
 
         query, output: [rows, heads × head size]; key, value: [rows, KV heads × head size]. They may be
         columns of a wider tensor. cos_sin: float32 [positions, rotary size / 2, cos or sin].

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ..scheduling.limits import LaunchLimits
     from ..vocabulary import Vocabulary
     from .api import Params
+    from .attention import Sharing
     from .engine import Executor, Request
 
 
@@ -115,6 +116,8 @@ class EngineState:
     failed: list[tuple[Request, str]] = field(default_factory=list)
     #: None where the cache rules beams out.
     inheritance: Inheritance | None = None
+    #: None where beams stay on the engine's own attention.
+    sharing: Sharing | None = None
     #: Where the beam requests are in the pass that is being prepared.
     places: tuple[Place, ...] = ()
     #: The cache's blocks, if they were too few to capture every graph at the full length.

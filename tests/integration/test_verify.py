@@ -54,7 +54,7 @@ def test_sound_patches_pass_on_two_ranks(trtllm_host, tmp_path):
     assert named(cases, "passed") == {patch.name for patch in all_patches() if patch.case} - named(
         cases, "skipped"
     )
-    assert named(cases, "skipped") == {*BLIND, "single_step_greedy", "pipeline_reuse"}
+    assert named(cases, "skipped") == {*BLIND, "single_step_greedy", "pipeline_reuse", "shared_prompt"}
     assert all(agreement["identical"] for case in cases.values() for agreement in case["agreements"])
     assert report["versions"]["tensorrt_llm_ext"] == __version__ and report["versions"]["tensorrt_llm"]
     assert report["patches"]["mixed_widths"]["state"] == "applied"
@@ -68,6 +68,7 @@ def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
     not_run = {
         *BLIND,
         "self_check",
+        "shared_prompt",
         "postprocess_workers",
         "allreduce_guard",
         "single_step_greedy",

@@ -23,7 +23,7 @@ from tensorrt_llm_ext.kernels.shared_prompt import (  # noqa: E402
 from tests.unittest.interpreter import prepare_interpreter, run_interpreted  # noqa: E402
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-FP8, UNTOUCHED = torch.float8_e4m3fn, 7.0
+FP8, UNWRITTEN = torch.float8_e4m3fn, 7.0
 #: (width, shared tokens, own tokens with the new one). Rows that share nothing aren't beams.
 MIXED = [(1, 0, 9), (3, 300, 1), (2, 1, 40), (2, 0, 3), (5, 64, 2), (1, 33, 31)]
 
@@ -99,7 +99,7 @@ class Pass:
         self.qkv[0].mul_(case.spread)
         angles = torch.rand(max(lengths), case.rotary_size // 2, device=device) * 7
         self.cos_sin = torch.stack((angles.cos(), angles.sin()), dim=-1)
-        self.output = torch.full((row, sizes[0]), UNTOUCHED, dtype=dtype, device=device)
+        self.output = torch.full((row, sizes[0]), UNWRITTEN, dtype=dtype, device=device)
         lengths = torch.tensor(lengths, dtype=torch.int32, device=device)
         self.cache = PagedCache(
             self.pool, self.pool, self.offsets, lengths, torch.tensor([self.unit]).to(device)
@@ -126,7 +126,7 @@ class Pass:
     def check(self, before, beams):
         """The new keys and values are checked first, and then attended to as they were rounded."""
         case, pool, expected_pool = self.case, self.pool.float(), before.float()
-        expected = torch.full_like(self.output, UNTOUCHED, dtype=torch.float32)
+        expected = torch.zeros_like(self.output, dtype=torch.float32)
         for row, width, _ in beams:
             length = self.lengths[row]
             query, key, value = (each[row : row + width].view(width, -1, case.head_size) for each in self.qkv)
@@ -140,8 +140,9 @@ class Pass:
             expected[row : row + width] = torch.einsum("bhgt,bthd->bhgd", weights, values).flatten(1)
         torch.testing.assert_close(pool, expected_pool, rtol=0, atol=0, equal_nan=True)
         errors = (self.output - expected).view(-1, case.head_size).norm(dim=1)
-        errors /= expected.view(-1, case.head_size).norm(dim=1)
-        assert errors.max() < torch.finfo(self.output.dtype).eps
+        assert (
+            errors <= expected.view(-1, case.head_size).norm(dim=1) * torch.finfo(self.output.dtype).eps
+        ).all()
 
 
 def compare(case, dtype, device):
@@ -215,7 +216,7 @@ def test_one_graph_serves_any_plan_without_compiling_or_waiting(monkeypatch):
         inputs.run(attention)
     for beams in (inputs.beams, inputs.beams[1:3], [], [Beams(3, 70, 999)]):
         inputs.pool.copy_(before)
-        inputs.output.fill_(UNTOUCHED)
+        inputs.output.fill_(UNWRITTEN)
         torch.cuda.set_sync_debug_mode("error")
         try:
             attention.plan(beams)
