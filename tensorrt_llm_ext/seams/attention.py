@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from .hooks import Hook, wraps
 from .scopes import Swapped
-from .source import CACHE, ENGINE, PYEXECUTOR, Site
+from .source import CACHE, ENGINE, PYEXECUTOR, Site, SourceTree
 
 if TYPE_CHECKING:
     import torch
@@ -107,6 +107,11 @@ WARMING_UP: Hook[Callable[[ModelEngine, Callable[[], None]], None]] = Hook()
 def _warm_up(warm_up: Callable[..., None], engine: ModelEngine, *args: object, **kwargs: object) -> None:
     (handler,) = WARMING_UP.handlers
     handler(engine, lambda: warm_up(*args, **kwargs))
+
+
+def has_known_layers(tree: SourceTree) -> bool:
+    """Later versions keep a layer's settings on the layer itself."""
+    return tree.has(Site(f"{_BACKEND}Wrapper"))
 
 
 def layers_of(engine: ModelEngine) -> list[Layer]:
