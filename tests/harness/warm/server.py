@@ -66,7 +66,7 @@ def serve(folder):
             tell(connection, pid)
         while running and (ended := os.waitpid(-1, os.WNOHANG))[0]:
             connection, note = running.pop(ended[0])
-            note.unlink()
+            note.unlink(missing_ok=True)  # the folder goes first when its owner exits
             with contextlib.suppress(KeyError):
                 selector.unregister(connection)
             with connection:
