@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Makes one commit per patch in a git checkout of TensorRT-LLM, on its current branch. Pushes nothing.
+"""Commits the patches to a git checkout of TensorRT-LLM, on its current branch. Pushes nothing.
 
 Patches that are already upstream or not needed are skipped. If any other can't be staged, the checkout
 stays as it was. See docs/upstreaming.md.
@@ -15,7 +15,6 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from scripts.upstreaming import pulls
 from scripts.upstreaming.checkout import Checkout
 from scripts.upstreaming.draft import Draft, StagingError
-from tensorrt_llm_ext.overlay.plan import all_patches
 from tensorrt_llm_ext.patches.record import State
 
 
@@ -39,31 +38,27 @@ def main() -> int:
 
 
 def stage(args: argparse.Namespace) -> None:
-    known = [patch.name for patch in all_patches()]
-    if unknown := [name for name in args.only if name not in known]:
-        raise StagingError(f"no such patch: {', '.join(unknown)}. The patches are: {', '.join(known)}")
-    checkout = Checkout(args.checkout)
-    checkout.refuse_if_dirty()
-    stager = pulls.Stager(Draft(checkout.package))
-    patches = stager.chosen(args.only)
-    commits = {commit.pull.patch.name: commit for commit in stager.commits(patches)}
+    names, checkout = pulls.chosen(args.only), Checkout(args.checkout)
+    stager = pulls.Stager(Draft(checkout.package), checkout.before_features())
+    commits, width = list(stager.commits(names)), max(map(len, names))
     if args.format_patch:
         args.format_patch.mkdir(parents=True, exist_ok=True)
-    if commits and not args.check:
-        checkout.commit(commits.values(), args.signoff)
-
-    width = max(len(patch.name) for patch in patches)
-    for patch in patches:
-        finding = stager.found[patch.name]
-        if finding.state is not State.APPLIED:
-            print(f"{patch.name:{width}}  skipped, {finding.state.value}: {finding.reason}")
-            continue
-        commit = commits[patch.name]
-        print(f"{patch.name:{width}}  {'can be staged' if args.check else 'committed'}: {commit.pull.title}")
-        if note := commit.note:
-            print(f"{'':{width}}    {note}")
+    checkout.commit(commits, args.signoff, only_check=args.check)
+    for name in names:
+        if (finding := stager.found[name]).state is not State.APPLIED:
+            print(f"{name:{width}}  skipped, {finding.state.value}: {finding.reason}")
+        for commit in (commit for commit in commits if commit.patch == name):
+            note = commit.note and f"\n{'':{width}}    {commit.note}"
+            print(
+                f"{name:{width}}  {'can be staged' if args.check else 'committed'}: {commit.pull.title}{note}"
+            )
     if args.format_patch:
-        titles = [pulls.Pull(patch).title for patch in patches]
+        titles = [
+            pull.title
+            for name in names
+            if not pulls.PATCHES[name].overlay_only
+            for pull in pulls.pulls_of(name)
+        ]
         for file in checkout.format_patches(titles, args.format_patch.resolve()):
             print(f"wrote {file}")
 

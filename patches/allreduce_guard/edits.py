@@ -1,17 +1,16 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Needs, Statement
-
 ALL_REDUCE = "_torch.distributed.ops:AllReduce"
 
-PIN = "453bb6ae518e"
-EDITS = [
-    Needs("plugin.plugin:force_all_reduce_deterministic"),
-    Needs(ALL_REDUCE, "import functools"),
-    Needs(ALL_REDUCE, "import math"),
-    Needs(ALL_REDUCE, "from tensorrt_llm._utils import get_sm_version"),
-    Needs(ALL_REDUCE, "from tensorrt_llm.plugin.plugin import force_all_reduce_deterministic"),
-    Edit(
+PIN = "ae2ba87ef58b"
+
+
+def apply(draft):
+    draft.need("plugin.plugin:force_all_reduce_deterministic")
+    draft.need(ALL_REDUCE, "import functools", "import math")
+    draft.need(ALL_REDUCE, "from tensorrt_llm._utils import get_sm_version")
+    draft.need(ALL_REDUCE, "from tensorrt_llm.plugin.plugin import force_all_reduce_deterministic")
+    draft.edit(
         ALL_REDUCE,
         None,
         '''
@@ -43,10 +42,10 @@ EDITS = [
 
         ...
         ''',
-    ),
-    Edit(
+    )
+    draft.edit(
         f"{ALL_REDUCE}.forward",
-        Statement(ast.If, "allreduce_strategy", "MNNVL"),
+        (ast.If, "allreduce_strategy", "MNNVL"),
         """
         ...
         if not torch.compiler.is_compiling() and _needs_nccl(
@@ -54,5 +53,4 @@ EDITS = [
                 input.dtype, self.mapping.tp_size):
             allreduce_strategy = AllReduceStrategy.NCCL
         """,
-    ),
-]
+    )

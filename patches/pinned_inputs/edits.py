@@ -1,12 +1,12 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Statement
-
 ENGINE = "_torch.pyexecutor.model_engine:PyTorchModelEngine"
 
-PIN = "5f091f0f57f0"
-EDITS = [
-    Edit(
+PIN = "f466d543e8d0"
+
+
+def apply(draft):
+    draft.edit(
         f"{ENGINE}.__init__",
         None,
         """
@@ -15,10 +15,10 @@ EDITS = [
 
         ...
         """,
-    ),
-    Edit(
+    )
+    draft.edit(
         f"{ENGINE}._prepare_inputs",
-        Statement(ast.Return, "_prepare_tp_inputs"),
+        (ast.Return, "_prepare_tp_inputs"),
         """
         if self._inputs_sent is not None:
             # Long over, unless something has held the GPU up.
@@ -31,5 +31,4 @@ EDITS = [
             if self._inputs_sent is not None:
                 self._inputs_sent.record()
         """,
-    ),
-]
+    )

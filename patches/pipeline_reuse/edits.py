@@ -1,13 +1,12 @@
 import ast
 
-from scripts.upstreaming.edits import Move, Statement
+PIN = "6e43dc75690f"
 
-PIN = "cc39a7fca7cd"
-EDITS = [
-    Move(
+
+def apply(draft):
+    draft.move(
         "_torch.pyexecutor.py_executor:PyExecutor._executor_loop_pp",
-        Statement(ast.Assign, "_add_inflight_ids"),
-        Statement(ast.Expr, "prepare_resources"),
+        (ast.Assign, "_add_inflight_ids"),
+        (ast.Expr, "prepare_resources"),
         "Block reuse may have made a chunk the last one.",
-    ),
-]
+    )

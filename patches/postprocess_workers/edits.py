@@ -1,15 +1,15 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Needs, Statement
-
 WORKER = "executor.postproc_worker:PostprocWorker"
 
-PIN = "b19cea82c3cb"
-EDITS = [
-    Needs(WORKER, "import copy"),
-    Needs(WORKER, "from ..logger import logger"),
-    Needs(WORKER, "from .utils import ErrorResponse"),
-    Edit(
+PIN = "b74624c3ba06"
+
+
+def apply(draft):
+    draft.need(WORKER, "import copy")
+    draft.need(WORKER, "from ..logger import logger")
+    draft.need(WORKER, "from .utils import ErrorResponse")
+    draft.edit(
         f"{WORKER}.Output",
         None,
         '''
@@ -18,10 +18,10 @@ EDITS = [
         class AllOutputs(list):
             """Every output of a request, in the place of its first."""
         ''',
-    ),
-    Edit(
+    )
+    draft.edit(
         f"{WORKER}._handle_input",
-        Statement(ast.Assign, "out", "outputs"),
+        (ast.Assign, "out", "outputs"),
         """
         ...
         # Later responses change the outputs before the batch is sent,
@@ -31,10 +31,10 @@ EDITS = [
             sent.token_ids, sent.logprobs = sent.token_ids[:], sent.logprobs[:]
             sent._incremental_states = None
         """,
-    ),
-    Edit(
+    )
+    draft.edit(
         f"{WORKER}._mainloop",
-        Statement(ast.Assign, "_handle_input"),
+        (ast.Assign, "_handle_input"),
         """
         # A failed request's error takes the place of its record.
         if isinstance(inp.rsp, ErrorResponse):
@@ -53,15 +53,14 @@ EDITS = [
                 batch.append(self._records.pop(client_id))
             return
         """,
-    ),
-    Edit(
+    )
+    draft.edit(
         "executor.result:GenerationResultBase._handle_response",
-        Statement(ast.If, "res", "CompletionOutput"),
+        (ast.If, "res", "CompletionOutput"),
         """
         if isinstance(response.res, PostprocWorker.AllOutputs):
             self._outputs[:] = response.res
             response = response._replace(res=response.res[0])
         ...
         """,
-    ),
-]
+    )

@@ -1,3 +1,6 @@
+from tensorrt_llm.decoding.prompts import mixed_prompt
+
+
 def test_rows_of_the_embedding_table_act_as_their_tokens(start, model, prompt, params, check):
     llm = start()
     table = model.get_input_embeddings().weight.detach()
@@ -9,3 +12,7 @@ def test_rows_of_the_embedding_table_act_as_their_tokens(start, model, prompt, p
             "prompt_embeds_mask": [False] * len(before) + [True] * len(middle) + [False] * len(after),
         }
         check(llm.generate_async(mixed, params()), [*before, *middle, *after])
+        check(
+            llm.generate_async(mixed_prompt(before, table[middle], after), params()),
+            [*before, *middle, *after],
+        )

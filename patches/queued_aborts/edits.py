@@ -1,16 +1,16 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Needs, Prepend, Statement
-
 EXECUTOR = "_torch.pyexecutor.py_executor:PyExecutor"
 CANCEL = f"{EXECUTOR}._handle_canceled_requests"
 
-PIN = "ee968289bd2f"
-EDITS = [
-    Needs(f"{EXECUTOR}.ext"),
-    Needs(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests"),
-    Prepend(
+PIN = "162da06b1dc5"
+
+
+def apply(draft):
+    draft.need(EXECUTOR, "from .request_utils import merge_requests_to_llm_requests")
+    draft.edit(
         f"{EXECUTOR}._try_cancel_request",
+        None,
         """
         # All of a prompt's blocks are offered for reuse after its first chunk,
         # so the other chunks must follow.
@@ -20,18 +20,18 @@ EDITS = [
             return False
 
         """,
-    ),
-    Edit(
+    )
+    draft.edit(
         CANCEL,
-        Statement(ast.Assign, "waiting_queue"),
+        (ast.Assign, "waiting_queue"),
         """
         if self.ext.served:
             self._activate_aborted(canceled_req_ids_set)
 
         ...
         """,
-    ),
-    Edit(
+    )
+    draft.edit(
         CANCEL,
         None,
         '''
@@ -66,5 +66,4 @@ EDITS = [
                     result._context_logits.seq_length = 0
                     result.append_context_logits(torch.empty(0, config.vocab_size))
         ''',
-    ),
-]
+    )

@@ -1,14 +1,14 @@
 import ast
 
-from scripts.upstreaming.edits import Edit, Needs, Statement
-
 SCHEDULE = "_torch.pyexecutor.py_executor:PyExecutor._schedule"
 
-PIN = "83060a1db4a3"
-EDITS = [
-    Needs("_torch.pyexecutor.py_executor:BatchState.all_requests"),
-    Edit(SCHEDULE, Statement(ast.Return), "self._note_skipped_steps(scheduled_requests)\n..."),
-    Edit(
+PIN = "ca9f21c557aa"
+
+
+def apply(draft):
+    draft.need("_torch.pyexecutor.py_executor:BatchState.all_requests")
+    draft.edit(SCHEDULE, (ast.Return,), "self._note_skipped_steps(scheduled_requests)\n...\n")
+    draft.edit(
         SCHEDULE,
         None,
         """
@@ -30,5 +30,4 @@ EDITS = [
                         == LlmRequestState.GENERATION_IN_PROGRESS):
                     request.set_exclude_last_generation_logits(runs_again)
         """,
-    ),
-]
+    )

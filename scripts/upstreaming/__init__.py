@@ -1,1 +1,1 @@
-"""What `stage_upstream.py` and `record_upstream.py` are made of."""
+"""The parts of `scripts/stage_upstream.py`. docs/upstreaming.md says what they make."""

@@ -1,199 +1,157 @@
 """One of our modules as a fork has it: the definitions that can be taken from it, and what each uses."""
 
-from __future__ import annotations
-
 import ast
+import functools
+import importlib
 import inspect
-import json
 import re
-import sys
-from collections.abc import Callable, Collection, Iterator
+import runpy
+from collections.abc import Collection, Iterable, Iterator
 from importlib.util import resolve_name
 from pathlib import Path
 
-import tensorrt_llm_ext
-from tensorrt_llm_ext.seams.hooks import Hook, Wrapping
+from tensorrt_llm_ext.seams.hooks import Shaped
 from tensorrt_llm_ext.seams.source import Function, SourceTree, bound_by
 
-from .draft import first_line
+from .draft import first_line, lines_of
+from .inline import settled
 
+FOLDER = Path(__file__).resolve().parents[2] / "patches"
 #: Modules are named relative to the package, as in "seams.schedule".
-OURS = SourceTree(Path(tensorrt_llm_ext.__file__).parent)
-#: The fork's stand-in for the installer. It is `dispatch.py`, beside this file.
-DISPATCH = "seams.dispatch"
+OURS = SourceTree(FOLDER.with_name("tensorrt_llm_ext"))
+WORDING = runpy.run_path(str(FOLDER / "wording.py"))
 #: A module, and a name in it. The name is None for the module itself.
 Reference = tuple[str, str | None]
 
 
 def live(module: str) -> dict[str, object]:
-    """The names of a seam. Working out the patches' needs has imported each that has a hook or a shape."""
-    loaded = sys.modules.get(f"tensorrt_llm_ext.{module}") if module.startswith("seams.") else None
-    return vars(loaded) if loaded else {}
+    """The names of a seam that has hooks or shapes. Those import without torch."""
+    has_any = module.startswith("seams.") and "from .hooks import" in OURS.file(module).read_text("utf-8")
+    return vars(importlib.import_module(f"tensorrt_llm_ext.{module}")) if has_any else {}
 
 
-def wrapper_of(wrapping: Wrapping) -> tuple[str, str]:
-    """Its module, and its name in a fork."""
-    return wrapping.wrapper.__module__.partition(".")[2], f"around_{wrapping.wrapper.__name__.lstrip('_')}"
+@functools.cache
+def source(module: str, tree: SourceTree) -> str:
+    """With upstream's own types, and with the one body of each function that fits the tree."""
+    text = WORDING["MODULES"].get(module) or OURS.file(module).read_text("utf-8")
+    text += WORDING["ADDED"].get(module, "")
+    absent = [(pattern, "") for word, pattern in WORDING["ONLY_WITH"].items() if word not in tree.words]
+    text = functools.reduce(
+        lambda text, entry: re.sub(*entry, text), [*absent, *WORDING["WORDS"].items()], text
+    )
+    lines, values = lines_of(_without_questions(text, tree)), live(module)
+    blocks = (node.body if type(node) is ast.If else [node] for node in ast.parse("".join(lines)).body)
+    for node in reversed([each for block in blocks for each in block]):
+        start, stop, margin = first_line(lines, node), node.end_lineno, " " * node.col_offset
+        if isinstance(node, ast.ImportFrom) and re.fullmatch(r"seams\.(api|engine)", _origin(module, node)):
+            for alias, name in zip(node.names, bound_by(node), strict=True):
+                home, _, real = WORDING["TYPES"].get(alias.name, "typing.Any").rpartition(".")
+                lines.insert(stop, f"{margin}from {home} import {real}{f' as {name}' * (real != name)}\n")
+            del lines[start:stop]
+        elif isinstance(node, Function) and node.decorator_list:
+            owner = re.match(r"(\w+)\.otherwise|", ast.unparse(node.decorator_list[0]))[1] or node.name
+            if isinstance(shaped := values.get(owner), Shaped):
+                fits = shaped.fitting(tree)[1].__name__ == node.name
+                lines[node.lineno - 1] = lines[node.lineno - 1].replace(node.name, owner, 1)
+                del lines[start : node.decorator_list[0].end_lineno if fits else stop]
+    return "".join(lines)
 
 
+def _without_questions(text: str, tree: SourceTree) -> str:
+    """A shape that only says yes or no leaves the branch that it chooses."""
+    shapes = (
+        each for each in live("seams.shapes").items() if isinstance(each[1], Shaped) and each[0] in text
+    )
+    bodies = {f"{name}()": inspect.getsource(shaped.fitting(tree)[1]) for name, shaped in shapes}
+    answers = {
+        call: "True" in body[-6:]
+        for call, body in bodies.items()
+        if re.search(r"    return (True|False)\n$", body)
+    }
+    lines, nodes = lines_of(text), ast.walk(ast.parse(text)) if answers else ()
+    for node in sorted(
+        (each for each in nodes if isinstance(each, (ast.If, ast.Assign, ast.Return))),
+        key=lambda each: -each.lineno,
+    ):
+        if any(call in ast.unparse(getattr(node, "test", node)) for call in answers):
+            lines[node.lineno - 1 : node.end_lineno] = [settled(node, answers)]
+    return "".join(lines)
+
+
+@functools.cache
 class Module:
-    def __init__(self, name: str, tree: SourceTree) -> None:
-        path = Path(__file__).with_name("dispatch.py") if name == DISPATCH else OURS.file(name)
-        self.name, self.is_package = name, path.stem == "__init__"
-        self._package = name if self.is_package else name.rpartition(".")[0]
-        self.is_core = name.partition(".")[0] not in ("seams", "patches")
-        text = path.read_text("utf-8")
-        text = text if self.is_core or name == DISPATCH else self._without_the_overlay(text, tree)
-        self._lines, self._body = text.splitlines(keepends=True), ast.parse(text).body
+    def __init__(self, name: str, text: str) -> None:
+        #: Each handler's seam, hook and name. Its decorator goes.
+        self.handlers = re.findall(r"\n@PATCH\.on\((\w+)\.(\w+)\)(?=\n(?:@.*\n)*(?:async )?def (\w+))", text)
+        text = re.sub(r"\n@PATCH\.on\(.*", "", text)
+        self.name, self.lines, self.body = name, lines_of(text), []
+        for node in ast.parse(text).body:
+            is_for_types = type(node) is ast.If and ast.unparse(node.test) == "TYPE_CHECKING"
+            self.body += node.body if is_for_types and not node.orelse else [node]
         #: By each name that they bind. One that binds none, such as the docstring, is under None.
         self.statements: dict[str | None, list[ast.stmt]] = {None: []}
-        self._for_types: set[str] = set()
-        for outer in self._body:
-            for statement in outer.body if _is_for_types(outer) else [outer]:
-                names = _bound(statement)
-                self._for_types.update(names if statement is not outer else ())
-                for bound in names or [None]:
-                    self.statements.setdefault(bound, []).append(statement)
-        self._imports = dict(self._imported(self._body))
-        self.exports = [each.value for node in self.statements.get("__all__", ()) for each in node.value.elts]
+        for statement in self.body:
+            for bound in _bound(statement) or [None]:
+                self.statements.setdefault(bound, []).append(statement)
+        self.imports = dict(self._imported(self.body))
+        self.uses = functools.cache(lambda name: list(self._uses(name)))
 
-    def handlers(self) -> list[str | None]:
-        return [name for name in self.statements if (self.name, "handles") in self.uses(name)]
-
-    def reads_ext(self, name: str | None) -> bool:
-        nodes = () if self.is_core else self.statements.get(name, ())
-        return any(re.search(r'[."]ext\b', self._text_of(node)) for node in nodes)
-
-    def uses(self, name: str | None) -> Iterator[Reference]:
-        """An import for annotations alone brings nothing but a seam's Protocol."""
+    def _uses(self, name: str | None) -> Iterator[Reference]:
+        if name in self.imports:
+            yield self.imports[name]
+            return
         for statement in self.statements.get(name, ()):
-            if isinstance(statement, ast.ImportFrom):
-                origin = self._imports.get(name)
-                if origin and (name not in self._for_types or origin[0].startswith("seams.")):
-                    yield origin
-                continue
             inner = dict(self._imported(ast.walk(statement)))
             yield from inner.values()
-            for used, attribute in _mentions(statement, self._for_types):
+            for used, attribute in _mentions(statement):
                 if used in self.statements and used not in inner:
                     yield self.name, used
-                origin = inner.get(used) or self._imports.get(used)
-                if attribute and origin and origin[1] is None and used not in self._for_types:
+                if attribute and (origin := inner.get(used) or self.imports.get(used)) and origin[1] is None:
                     yield origin[0], attribute
 
-    def text(self, kept: Collection[str | None], is_staged: Callable[[str], bool]) -> str:
-        """The module with those names alone, each with the comments and blank lines above it."""
+    def text(self, kept: Collection[str | None]) -> str:
+        """The module with those definitions alone. It has all of its imports still."""
+        lines = list(self.lines)
+        for node in reversed(self.body):
+            start, names = first_line(self.lines, node), _bound(node)
+            if names == ["__all__"]:
+                exported = [each.value for each in node.value.elts if each.value in kept]
+                lines[start : node.end_lineno] = [f"__all__ = {exported}\n" * bool(exported)]
+            elif names and not isinstance(node, (ast.Import, ast.ImportFrom)) and not {*names} & {*kept}:
+                lines[start : node.end_lineno] = ["    pass\n" * bool(node.col_offset)]
+        return "".join(lines)
 
-        def render(statements: list[ast.stmt], start: int) -> Iterator[str]:
-            for node in statements:
-                above = "".join(self._lines[start : first_line(node) - 1])
-                own, names = self._text_of(node), _bound(node)
-                start = node.end_lineno
-                if _is_for_types(node):
-                    own = "".join(render(node.body, node.lineno)).lstrip("\n")
-                    own = own and f"if TYPE_CHECKING:\n{own}"
-                elif names == ["__all__"]:
-                    own = f"__all__ = {json.dumps([name for name in self.exports if name in kept])}\n"
-                elif isinstance(node, (ast.Import, ast.ImportFrom)) and names:
-                    own = self._import_text(node, kept, is_staged)
-                elif names and not any(name in kept for name in names):
-                    own = ""
-                gap = "\n\n" if isinstance(node, (*Function, ast.ClassDef)) and not node.col_offset else ""
-                yield above + own + gap if own else above if above == "\n" else ""
-
-        text = re.sub(r"\n{4,}", "\n\n\n", "".join(render(self._body, 0)))
-        text = re.sub(r"\n\n\n(?=from |import |if TYPE_CHECKING)", "\n\n", text)
-        return text.strip("\n") + "\n"
-
-    def _text_of(self, node: ast.stmt) -> str:
-        return "".join(self._lines[first_line(node) - 1 : node.end_lineno])
-
-    def _import_text(self, node: ast.stmt, kept: Collection[str | None], is_staged: Callable) -> str:
-        aliases = [alias for alias, name in zip(node.names, _bound(node), strict=True) if name in kept]
-        names, margin = [alias.asname or alias.name for alias in aliases], " " * node.col_offset
-        if any(name in self._imports and not is_staged(self._imports[name][0]) for name in names):
-            return "".join(f"{margin}from typing import Any as {name}\n" for name in names)
-        if len(aliases) == len(node.names) or not aliases:
-            return self._text_of(node) if aliases else ""
-        return f"{margin}{ast.unparse(type(node)(**{**dict(ast.iter_fields(node)), 'names': aliases}))}\n"
-
-    def _imported(self, nodes: Collection[ast.AST]) -> Iterator[tuple[str, Reference]]:
-        for outer in nodes:
-            for node in outer.body if _is_for_types(outer) else [outer]:
-                if isinstance(node, ast.ImportFrom) and node.level:
-                    relative = "." * node.level + (node.module or "")
-                    base = resolve_name(relative, f"_.{self._package}".rstrip(".")).partition(".")[2]
-                    for alias, name in zip(node.names, bound_by(node), strict=True):
-                        inner = f"{base}.{alias.name}".lstrip(".")
-                        yield name, (inner, None) if OURS.file(inner) else (base, alias.name)
-
-    def _without_the_overlay(self, text: str, tree: SourceTree) -> str:
-        """Hooks lose their sites, wrappers become decorators, and a function keeps the shape that fits."""
-        lines, values, body = text.splitlines(keepends=True), live(self.name), ast.parse(text).body
-        for node in reversed(body):
-            name = next(iter(bound_by(node)), "")
-            if isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(hook := values.get(name), Hook):
-                head = "".join(lines[node.lineno - 1 : node.value.lineno - 1])
-                head += lines[node.value.lineno - 1][: node.value.col_offset]
-                head = re.sub(r"= \(\s*$", "= ", head)
-                order = ", ".join(f'"{patch}"' for patch in hook.order)
-                lines[node.lineno - 1 : node.end_lineno] = [f"{head}Hook({order})\n"]
-            elif (self.name, name) == ("seams.hooks", "Hook"):
-                del lines[first_line(node) - 1 : node.end_lineno]
-            elif isinstance(node, Function) and values:
-                self._plain_function(node, lines, tree)
-        if imports := [node for node in body if isinstance(node, (ast.Import, ast.ImportFrom))]:
-            dots = "." if self._package == "seams" else "." * (self._package.count(".") + 2) + "seams."
-            names = "Hook" if self.name == "seams.hooks" else "around_function, around_method, handles"
-            first = next((node.lineno - 1 for node in imports if getattr(node, "level", 0)), None)
-            lines.insert(first or imports[-1].end_lineno, f"from {dots}dispatch import {names}\n")
-        return "".join(lines).replace("PATCH.on(", f'handles("{[*self.name.split("."), ""][1]}", ')
-
-    def _plain_function(self, node: ast.FunctionDef, lines: list[str], tree: SourceTree) -> None:
-        calls = {each: ast.unparse(each.func) for each in node.decorator_list if isinstance(each, ast.Call)}
-        ours = [each for each, name in calls.items() if re.fullmatch(r"wraps|shape|\w+\.otherwise", name)]
-        if not ours:
-            return
-        if calls[ours[0]] == "wraps":
-            seams = (live(module.partition(".")[2]) for module in list(sys.modules))
-            hooks = (value for names in seams for value in names.values() if isinstance(value, Hook))
-            wrapper = live(self.name)[node.name]
-            wrapping = next(each for hook in hooks for each in hook.wrappings if each.wrapper is wrapper)
-            decorators = map(ast.unparse, getattr(tree.find(wrapping.site.target), "decorator_list", ()))
-            is_method = len(wrapping.site.path) > 1 and "staticmethod" not in decorators
-            name = wrapper_of(wrapping)[1]
-            decorator = ["@around_method\n" if is_method else "@around_function\n"]
-        else:
-            name, decorator = node.name if calls[ours[0]] == "shape" else calls[ours[0]].partition(".")[0], []
-            fitting = inspect.unwrap(live(self.name)[name].fitting(tree)[1])
-            if fitting.__code__.co_firstlineno != first_line(node):
-                del lines[first_line(node) - 1 : node.end_lineno]
-                return
-        lines[node.lineno - 1] = lines[node.lineno - 1].replace(f"def {node.name}(", f"def {name}(")
-        lines[ours[0].lineno - 1 : ours[-1].end_lineno] = decorator
+    def _imported(self, nodes: Iterable[ast.AST]) -> Iterator[tuple[str, Reference]]:
+        for node in nodes:
+            if isinstance(node, ast.ImportFrom) and node.level:
+                for alias, name in zip(node.names, bound_by(node), strict=True):
+                    yield name, reference(_origin(self.name, node), alias.name)
 
 
-def _is_for_types(node: ast.AST) -> bool:
-    return isinstance(node, ast.If) and getattr(node.test, "id", "") == "TYPE_CHECKING" and not node.orelse
+def reference(module: str, name: str) -> Reference:
+    inner = f"{module}.{name}".lstrip(".")
+    return (inner, None) if OURS.file(inner) else (module, name)
+
+
+def _origin(module: str, node: ast.ImportFrom) -> str:
+    package = module if OURS.file(module).stem == "__init__" else module.rpartition(".")[0]
+    return resolve_name("." * node.level + (node.module or ""), f"_.{package}".rstrip("."))[2:]
 
 
 def _bound(node: ast.stmt) -> list[str]:
     if isinstance(node, (ast.If, ast.Try)):
         return [name for inner in (*node.body, *node.orelse) for name in _bound(inner)]
-    is_future = getattr(node, "module", "") == "__future__"
-    return [] if is_future else [name.partition(".")[0] for name in bound_by(node)]
+    return [name.partition(".")[0] for name in bound_by(node)]
 
 
-def _mentions(node: ast.AST, for_types: set[str]) -> Iterator[tuple[str, str | None]]:
+def _mentions(node: ast.AST) -> Iterator[tuple[str, str | None]]:
     """The names under `node`, each with the attribute that is read from it, but for functions' parameters."""
     if isinstance(owner := node.value if isinstance(node, ast.Attribute) else node, ast.Name):
         yield owner.id, getattr(node, "attr", None)
-        yield from [("TYPE_CHECKING", None)] * (owner.id in for_types)
-    elif isinstance(node, ast.Constant) and isinstance(node.value, str) and " " not in node.value:
-        for word in for_types.intersection(re.findall(r"\w+", node.value)):  # a quoted type
-            yield from ((word, None), ("TYPE_CHECKING", None))
+    elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # a quoted type
+        yield from re.findall(r"^(\w+(?=\.[A-Z])|[A-Z][a-z]\w*)\.?(\w*)(?: \| None)?$", node.value)
     is_function = isinstance(node, Function)
     own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)} if is_function else ()
     for child in ast.iter_child_nodes(node):
         hidden = own if isinstance(child, ast.stmt) else ()
-        yield from (found for found in _mentions(child, for_types) if found[0] not in hidden)
+        yield from (found for found in _mentions(child) if found[0] not in hidden)

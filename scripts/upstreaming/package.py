@@ -1,175 +1,176 @@
-"""Makes the fork's `tensorrt_llm/decoding/` of what the patches reach, and has upstream's code call it."""
-
-from __future__ import annotations
+"""Makes a fork with some features: `tensorrt_llm/decoding/`, and the calls of it in upstream's files."""
 
 import ast
 import functools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
-from tensorrt_llm_ext.overlay.needs import modules_of, needs_of
-from tensorrt_llm_ext.overlay.tested import fingerprint
+from tensorrt_llm_ext.overlay.needs import modules_of
 from tensorrt_llm_ext.seams import names, state
 from tensorrt_llm_ext.seams.hooks import Hook, Wrapping
-from tensorrt_llm_ext.seams.source import STAGED_PACKAGE, SourceTree
+from tensorrt_llm_ext.seams.source import STAGED_PACKAGE, Function, SourceTree, bound_by, names_in
 
-from .draft import Draft, StagingError
-from .edits import Edit, Needs, Prepend, decorate
-from .modules import Module, Reference, live, wrapper_of
+from . import inline
+from .draft import Draft, Splice, StagingError, by_ruff, first_line, parameters, start_of_body, variables
+from .modules import OURS, Module, Reference, live, source
 
 ROOT = f"tensorrt_llm.{STAGED_PACKAGE}"
-HEADER = "# SPDX-License-Identifier: Apache-2.0\n"
-#: The fork's names for two of our folders.
-FOLDERS = {"seams": "serving", "patches": "features"}
-
 _OVERLAY_ONLY = ("overlay.", "embedded.", "cli.", "verify.", "extras.", "patches.record.", "patches.trial.")
-#: Written for the fork, not taken from ours.
-_WRITTEN = ("", "seams.names", *FOLDERS)
-_WORDS = {
-    "tensorrt_llm_ext": ROOT,
-    **{rf"(?<=\.){ours}\b": theirs for ours, theirs in FOLDERS.items()},
-    r"\b[Uu]pstream\b": "TensorRT-LLM",
-    "UpstreamCall": "PlainCall",
-    r"\bUPSTREAM\b": "PACKAGE",
-    r"\bthe overlay\b": "this package",
-    " and the probes": "",
-}
-_NAMES = '''"""The executor's names, imported on first use, since its modules import ours."""
-
-import functools
-import importlib
-
-_WHERE = {{
-{rows}}}
 
 
-def __getattr__(name: str) -> object:
-    if name not in _WHERE:
-        raise AttributeError(f"module {{__name__}} has no attribute {{name}}")
-    module, _, path = _WHERE[name].partition(":")
-    found = functools.reduce(getattr, path.split("."), importlib.import_module(f"tensorrt_llm.{{module}}"))
-    globals()[name] = found
-    return found
-'''
+class Addition(NamedTuple):
+    """To one of upstream's modules."""
+
+    module: str
+    splices: list[Splice]
+    imports: set[str]
+    uses: set[Reference]
 
 
-class Package:
-    def __init__(self, tree: SourceTree, candidates: Collection[str]) -> None:
-        """`tree` decides the shapes. `candidates` are the patches that it has or may get as modules."""
-        self._tree, self._candidates = tree, candidates
-        self._module = functools.cache(lambda name: Module(name, tree))
-        self._uses = functools.cache(lambda reference: list(self._used_by(*reference)))
-        self._makers = functools.cache(lambda patch: list(self._find_makers(patch)))
-        self._handlers = functools.cache(self._find_handlers)
-        self.reach = functools.cache(self._reach)
-        for name in candidates:
-            needs_of(name)  # it imports their seams
+_inlined: dict[tuple[object, ...], Addition] = {}
 
-    def pin(self, patch: str) -> str:
-        """A fingerprint of the patch's own code, without its record and its case."""
-        own = sorted(each for each in self.reach(patch) if each[1] and each[0].startswith(f"patches.{patch}"))
-        found = [node for module, name in own for node in self._module(module).statements.get(name, ())]
-        return fingerprint([node for node in found if not isinstance(node, (ast.Import, ast.ImportFrom))])
 
-    def files(self, patches: Collection[str]) -> dict[Path, str]:
-        reached = set().union(*map(self.reach, patches))
-        kept: dict[str, set[str | None]] = {}
-        for module, name in reached.union(*self._exports({module for module, _ in reached})):
-            kept.setdefault(module, set()).add(name)
-        used = sorted(kept.get("seams.names", set()) - {None})
-        rows = "".join(f'    "{name}": "{names.SITES[name].target}",\n' for name in used)
-        handling = sorted({module for patch in patches for module, _ in self._handlers(patch)})
-        written = {
-            "": '"""Beam search, logits processors and embedding prompts for the PyTorch executor."""\n',
-            "seams": '"""The hooks that the executor offers, and what their handlers share."""\n',
-            "seams.names": _NAMES.format(rows=rows),
-            "patches": '"""Importing a feature declares its handlers."""\n\n'
-            + "".join(f"import {ROOT}.{module}  # noqa: F401\n" for module in handling),
-        }
-        files = {}
-        for name in kept:
-            text = written.get(name) or self._module(name).text(kept[name], kept.__contains__)
-            top, *rest = name.split(".")
-            base = self._tree.package.joinpath(STAGED_PACKAGE, FOLDERS.get(top, top), *rest)
-            is_package = name != "seams.names" and (name in written or self._module(name).is_package)
-            files[base / "__init__.py" if is_package else base.with_suffix(".py")] = HEADER + _reworded(text)
-        return files
+class Fork:
+    def __init__(self, tree: SourceTree, features: Collection[str]) -> None:
+        """`tree` decides the shapes."""
+        self._tree, self._module, self._attributes = tree, functools.cache(self._read), None
+        #: What each handler is, by its name in upstream's files; and those names by hook, in order.
+        self._given, self._handlers, declared = {}, {}, defaultdict(list)
+        for patch, name in [(each, name) for each in features for name in modules_of(each)]:
+            for seam, hook, function in (module := self._module(name)).handlers:
+                self._given[f"{patch}.{function}"] = name, function
+                declared[live(module.imports[seam][0])[hook]].append((patch, f"{patch}.{function}"))
+        for hook, handlers in declared.items():
+            (twin := Hook(*hook.order)).attach(handlers)
+            self._handlers[hook] = twin.handlers
 
-    def attach(self, draft: Draft, patch: str) -> None:
-        """Edits upstream's files so that they call the patch. What an earlier patch has set stays."""
-        for wrapping in self._wrappings(patch):
-            module, name = wrapper_of(wrapping)
-            seam, target = module.rpartition(".")[2], wrapping.site.target
-            Needs(target, _reworded(f"from {ROOT}.seams import {seam} as {seam}_hooks")).apply(draft)
-            decorate(draft, target, f"{seam}_hooks.{name}")
-        for target, maker, used in self._makers(patch):
-            module, owner = draft.definition(target)
-            if not re.search(r"\bext = ", "".join(draft.lines(module)[owner.lineno : owner.end_lineno])):
-                if isinstance(maker, ast.Lambda):  # on the instance, the overlay's own can't take its place
-                    Prepend(f"{target}.__init__", f"self.ext = {ast.unparse(maker.body)}").apply(draft, used)
-                else:
-                    draft.add_import(module, "import functools")
-                    code = f"ext = functools.cached_property({ast.unparse(maker)})\n\n..."
-                    Edit(f"{target}.__init__", None, code).apply(draft, used)
-                for name in used:
-                    draft.add_import(module, _reworded(f"from {ROOT}.seams.state import {name}"))
-        # Last, since the features import the executor's modules.
-        loading = _reworded(f"import {ROOT}.patches  # isort:skip\n")
-        if loading.strip() not in map(str.strip, lines := draft.lines("")):
-            draft.splice("", len(lines), len(lines), f"\n{loading}")
+    def files(self, upstream: Draft, wanted: Iterable[Reference]) -> dict[Path, str]:
+        """`upstream` has the fixes in place. `wanted` is staged too, though no feature may use it."""
+        found = []
+        for wrapping in dict.fromkeys(each for hook in self._handlers for each in hook.wrappings):
+            # Most functions are the same from one commit to the next.
+            key = wrapping.site, upstream.find(wrapping.site.target), *map(self._handlers.get, wrapping.hooks)
+            if not self._tree.lacks_feature(wrapping.site):
+                found.append(_inlined.get(key) or _inlined.setdefault(key, self._inline(upstream, wrapping)))
+        roots = {*self._given.values(), *wanted}.union(*(each.uses for each in found))
+        users = [each for each in self._closure(roots) if re.match(r"patches|seams\.(?!state)", each[0])]
+        text = self._code(users) + "".join(splice[2] for each in found for splice in each.splices)
+        self._attributes = {*re.findall(r"[.'](\w+)", text)}
+        self._module.cache_clear()
+        found[:0] = self._states(upstream) if "ext" in self._attributes else ()
+        fork = Draft(upstream.package, upstream.written)
+        for module in {each.module for each in found}:
+            _, splices, imports, _ = zip(*(each for each in found if each.module == module), strict=True)
+            fork.splice(module, [one for each in splices for one in each], set().union(*imports))
+        return fork.written | self._package(self._closure(roots.union(*(each.uses for each in found))))
 
-    def _find_handlers(self, patch: str) -> list[Reference]:
-        return [(module, name) for module in modules_of(patch) for name in self._module(module).handlers()]
+    def own_code(self, patch: str) -> str:
+        reached = self._closure(self._given.values())
+        return self._code(each for each in reached if each[1] and each[0] in modules_of(patch))
 
-    def _wrappings(self, patch: str) -> list[Wrapping]:
-        used = (live(module).get(name) for each in self._handlers(patch) for module, name in self._uses(each))
-        found = dict.fromkeys(each for hook in used if isinstance(hook, Hook) for each in hook.wrappings)
-        return [wrapping for wrapping in found if not self._tree.lacks_feature(wrapping.site)]
+    def _code(self, references: Iterable[Reference]) -> str:
+        found = (self._module(each[0]).statements.get(each[1], ()) for each in sorted(references, key=str))
+        return "\n".join(ast.unparse(node) for nodes in found for node in nodes if not hasattr(node, "names"))
 
-    def _find_makers(self, patch: str) -> Iterator[tuple[str, ast.expr, list[str]]]:
-        """Each class that has an `ext`, what makes it, and the names of `seams.state` that this needs."""
-        reached = self._closure(self._roots(patch))
-        if any(module not in _WRITTEN and self._module(module).reads_ext(name) for module, name in reached):
-            module = self._module("seams.state")
-            for site, maker in zip(state.MAKERS, module.statements["MAKERS"][0].value.values, strict=True):
-                used = (node.id for node in ast.walk(maker) if isinstance(node, ast.Name))
-                yield site.target, maker, [name for name in used if name in module.statements]
-
-    def _roots(self, patch: str) -> list[Reference]:
-        return [(f"patches.{patch}", None), *self._handlers(patch), *map(wrapper_of, self._wrappings(patch))]
-
-    def _reach(self, patch: str) -> set[Reference]:
-        made = [("seams.state", name) for _, _, used in self._makers(patch) for name in used]
-        return self._closure([*self._roots(patch), *made])
-
-    def _exports(self, staged: set[str]) -> Iterator[set[Reference]]:
-        """A package's public name arrives once all is there that it shares with any patch."""
-        shared = {module for patch in self._candidates for module, _ in self.reach(patch)}
-        for package in staged.difference(_WRITTEN):
-            for name in self._module(package).exports:
-                reached = self._closure([(package, name)])
-                if shared.intersection(module for module, _ in reached) <= staged:
-                    yield reached
-
-    def _closure(self, roots: Iterable[Reference]) -> set[Reference]:
+    def _closure(self, roots: Iterable[Reference], known: Collection[Reference] = ()) -> set[Reference]:
         found, pending = set(), list(roots)
         while pending:
-            if (reference := pending.pop()) not in found:
+            module, name = reference = pending.pop()
+            if f"{module}.".startswith(_OVERLAY_ONLY) or (not module and name):
+                raise StagingError(f"a patch reaches tensorrt_llm_ext.{module or name}, which no fork gets")
+            if reference not in found and reference not in known:
                 found.add(reference)
-                pending += self._uses(reference)
+                pending.append((module if name else module.rpartition(".")[0], None))
+                pending += self._module(module).uses(name)
         return found
 
-    def _used_by(self, name: str, member: str | None) -> Iterator[Reference]:
-        if f"{name}.".startswith(_OVERLAY_ONLY) or (not name and member):
-            raise StagingError(f"it reaches tensorrt_llm_ext.{name or member}, which a fork does not get")
-        yield (name if member else name.rpartition(".")[0]), None
-        if name not in _WRITTEN:
-            module = self._module(name)
-            yield from module.uses(member)
-            if member is None and module.is_core and not module.exports:  # the core's modules go whole
-                yield from ((name, each) for each in module.statements)
+    def _package(self, reached: set[Reference]) -> dict[Path, str]:
+        modules, texts = {module for module, _ in reached}, {}
+        for module in (each for each in modules if not each.startswith(("seams", "patches"))):
+            for name in self._module(module).statements:  # the core's go whole, but for what brings others
+                more = self._closure([(module, name)], reached)
+                reached |= more if modules.issuperset(each for each, _ in more) else set()
+        for module in sorted(modules):
+            kept = {name for each, name in reached if each == module}
+            where = {name: site.target for name, site in names.SITES.items() if name in kept}
+            kept |= {"_WHERE", "__getattr__"} if module == "seams.names" else set()
+            text = self._module(module).text(kept).replace("_WHERE = {}", f"_WHERE = {where}")
+            inner = sorted(each for each in self._given.values() if each[0].startswith(f"{module}."))
+            if inner and module.startswith("patches."):  # a feature's folder offers all of its handlers
+                text = "# ruff: noqa: E402\n" * bool(kept - {None}) + text  # its modules use what is above
+                text += "".join(f"\nfrom .{each.split('.')[2]} import {name}" for each, name in inner)
+                text += f"\n\n__all__ = {sorted(name for _, name in inner)}\n"
+            base = self._tree.package.parent.joinpath(*_in_fork(f"{ROOT}.{module}").split("."))
+            is_package = OURS.file(module).stem == "__init__"
+            texts[base / "__init__.py" if is_package else base.with_suffix(".py")] = _in_fork(text)
+        return by_ruff(texts)
+
+    def _read(self, name: str) -> Module:
+        """A seam's helpers call handlers directly too, and our state has only the fields that are used."""
+        module, hooks = Module(name, source(name, self._tree)), self._hooks(name)
+        lines = list(module.lines)
+        for node in reversed(module.body):
+            is_helper = hooks and isinstance(node, Function) and not node.decorator_list
+            if is_helper and hooks.keys() & {*variables(*node.body)}:
+                function = inline.direct(node, module.lines, hooks)
+                features = {each.partition(".")[0] for each in variables(function) if each in self._given}
+                function.body[:0] = [ast.parse(f"from ..patches import {each}") for each in sorted(features)]
+                lines[first_line(lines, node) : node.end_lineno] = [inline.text_of(function)]
+            elif name == "seams.state" and self._attributes and getattr(node, "name", "").endswith("State"):
+                methods = [each for each in node.body if getattr(each, "name", "") in self._attributes]
+                used = self._attributes.union(*map(names_in, methods))
+                for member in reversed(node.body):
+                    if bound_by(member) and used.isdisjoint(bound_by(member)):
+                        lines[first_line(lines, member) : member.end_lineno] = ["    pass\n"]
+        return Module(name, "".join(lines)) if lines != module.lines else module
+
+    def _hooks(self, seam: str) -> dict[str, tuple[str, ...]]:
+        hooks = (each for each in live(seam).items() if isinstance(each[1], Hook))
+        return {name: self._handlers.get(hook, ()) for name, hook in hooks}
+
+    def _inline(self, draft: Draft, wrapping: Wrapping) -> Addition:
+        seam = self._module(wrapping.wrapper.__module__.partition(".")[2])
+        (wrapper,) = seam.statements[wrapping.wrapper.__name__]
+        wrapper = inline.direct(wrapper, seam.lines, self._hooks(seam.name))
+        home, _, function = draft.definition(wrapping.site.target)
+        wrapper = inline.fitted(wrapper, function) if isinstance(function, Function) else wrapper
+        own = {*variables(wrapper, context=ast.Store), *parameters(wrapper), *parameters(function)}
+        taken = {*variables(function), *(name for node in draft.parse(home).body for name in bound_by(node))}
+        known = {name: (seam.name, name) for name in seam.statements} | seam.imports
+        known |= {name: ("seams.scopes", name) for name in ("NOTHING", "nested")}
+        known |= {name: (f"patches.{name.partition('.')[0]}", None) for name in self._given}
+        aliases, imports, roots = {}, set(), set()
+        for name in {*variables(*wrapper.body)}.difference(own).intersection(known):
+            (module, member), short = known[name], name.partition(".")[0]
+            if name not in seam.imports and hasattr(node := seam.statements.get(name, [None])[0], "names"):
+                origin = f"from {node.module} " if isinstance(node, ast.ImportFrom) else ""
+                imports.add(f"{origin}import {name}\n")
+                continue
+            read = [] if member else re.findall(rf"\b{name}\.(\w+)", inline.text_of(*wrapper.body))
+            roots |= {(module, each) for each in (member, *read)}
+            aliases[name] = (prefix := "decoding_" * (short in taken)) + name
+            origin, _, member = _in_fork(f"{ROOT}.{module}.{member or ''}".rstrip(".")).rpartition(".")
+            alias = f" as {prefix}{short}" if prefix + short != member else ""
+            imports.add(f"from {origin} import {member}{alias}\n")
+        splices = inline.splices(draft, wrapping.site, inline.renamed(wrapper, aliases))
+        return Addition(home, splices, imports, roots)
+
+    def _states(self, draft: Draft) -> Iterable[Addition]:
+        """Gives `ext` to each class on which it would hold something."""
+        seam = self._module("seams.state")
+        for site, maker in zip(state.MAKERS, seam.statements["MAKERS"][0].value.values, strict=True):
+            (module, lines, init), (name,) = draft.definition(f"{site.target}.__init__"), variables(maker)
+            imports, roots = {_in_fork(f"from {ROOT}.seams.state import {name}\n")}, {("seams.state", name)}
+            if not isinstance(maker, ast.Lambda):
+                line, text = first_line(lines, init), f"    ext = functools.cached_property({name})\n\n"
+                yield Addition(module, [(line, line, text)], {*imports, "import functools\n"}, roots)
+            elif any(map(bound_by, seam.statements[name][0].body)):
+                line = start_of_body(lines, init)
+                yield Addition(module, [(line, line, f"        self.ext = {name}()\n")], imports, roots)
 
 
-def _reworded(text: str) -> str:
-    return functools.reduce(lambda text, entry: re.sub(*entry, text), _WORDS.items(), text)
+def _in_fork(text: str) -> str:
+    return re.sub(r"\.seams\b", ".serving", re.sub(r"\.patches\b", ".features", text))

@@ -17,6 +17,7 @@ from ..seams import mends, names, state
 from ..seams.hooks import Form
 from ..seams.source import UPSTREAM, Site, SourceTree
 from ..telemetry import logger, warn_once
+from . import forks
 from .ledger import Ledger
 from .needs import modules_of, needs_of
 from .plan import Plan, all_patches
@@ -92,8 +93,10 @@ def _apply_all(tree: SourceTree) -> Status:
                 _ledger.undo(keep=set_before)
                 found[patch.name] = Finding(State.UNSUPPORTED, f"{type(error).__name__}: {error}")
     applied = [patch for patch in patches if found[patch.name].state is State.APPLIED]
+    handlers = [(hook, patch.name, each) for patch in applied for hook, each in patch.handlers]
+    handlers += forks.join(patches, tree, _ledger)
     for hook in {hook for patch in patches for hook, _ in patch.handlers}:
-        hook.attach([(patch.name, each) for patch in applied for its, each in patch.handlers if its is hook])
+        hook.attach([(name, each) for its, name, each in handlers if its is hook])
     # After a withdrawal, the engine that caused it gives the one warning.
     if (unsupported := found.named(State.UNSUPPORTED)) and not wanted.withdrawal:
         reasons = "".join(f"\n  {name}: {found[name].reason}" for name in unsupported)

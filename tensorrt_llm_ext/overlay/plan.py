@@ -14,6 +14,7 @@ from ..seams.hooks import Form
 from ..seams.later import FORMS
 from ..seams.source import SourceTree, has_staged_fix, known_obstacle
 from ..settings import Settings
+from . import forks
 from .needs import needs_of
 from .report import Status
 
@@ -79,6 +80,8 @@ class Plan:
             others = [other.name for other in self._patches.values() if not other.overlay_only]
             if others and all(map(self._is_fixed, others)):
                 return Finding(State.NOT_NEEDED, "no other patch applies")
+        if reason := forks.obstacle(patch, self._tree):
+            return Finding(State.UNSUPPORTED, reason)
         return patch.probe(self._tree) if patch.probe else None
 
     def _is_fixed(self, name: str) -> bool:

@@ -89,7 +89,8 @@ def _create_response(
 ) -> Response | None:
     response = create(*args, **kwargs)
     for change in RESPONSE.handlers:
-        response = None if response is None else change(request, response)
+        if response is not None:
+            response = change(request, response)
     return response
 
 
@@ -143,6 +144,6 @@ def _receive(receive: Callable[[object], None], result: Reader, response: object
 def _raise(raise_any: Callable[..., None], _: object, *args: object, **kwargs: object) -> None:
     try:
         raise_any(*args, **kwargs)
-    except Exception as error:
-        tell(RAISING, error)
+    except Exception as raised:
+        tell(RAISING, raised)
         raise

@@ -165,7 +165,8 @@ def _build_executor(
     build: Callable[..., Executor], _: None, *, ctx_chunk_config: object, **kwargs: object
 ) -> Executor:
     executor = build(ctx_chunk_config=ctx_chunk_config, **kwargs)
-    tell(EXECUTOR_BUILT, executor, shapes.chunk_unit(ctx_chunk_config) if ctx_chunk_config else None)
+    chunk_unit = shapes.chunk_unit(ctx_chunk_config) if ctx_chunk_config else None
+    tell(EXECUTOR_BUILT, executor, chunk_unit)
     return executor
 
 

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from scripts.upstreaming import pulls
 from tensorrt_llm_ext.processors import Ban
 from tensorrt_llm_ext.prompts import mixed_prompt
 from tests.harness import Request, fork, hosts, models, oracle
@@ -46,15 +47,15 @@ def test_two_pipeline_ranks(engines):
     oracle.assert_matches("llama", MIXED, engines.get("fork", pipeline_parallel_size=2).generate(MIXED))
 
 
-def run_the_pull_requests_tests(*options):
-    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore", str(fork.root() / "tests")]
-    env = {"TLLM_WORKER_USE_SINGLE_PROCESS": "1"}
-    code, output = run_python("fork", [*arguments, *options], spawns=True, env=env, deadline=540)
+def run_the_pull_requests_tests(*options, checkout=None):
+    arguments = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-W", "ignore", *options]
+    env = {"TLLM_WORKER_USE_SINGLE_PROCESS": "1", "TRTLLM_SOURCE": str(checkout or fork.root())}
+    code, output = run_python("fork", arguments, spawns=True, env=env, deadline=540)
     assert code == 0, output
 
 
 def test_the_pull_requests_tests_for_one_rank():
-    run_the_pull_requests_tests("-m", "not gpu2")
+    run_the_pull_requests_tests(fork.root() / "tests", "-m", "not gpu2")
 
 
 @pytest.fixture
@@ -63,26 +64,27 @@ def on_request(request):
         pytest.skip("starts many processes, so it runs only with --host fork")
 
 
-def test_the_pull_requests_tests_for_two_ranks(on_request):
-    run_the_pull_requests_tests("-m", "gpu2")
+@pytest.fixture(scope="module")
+def clone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("series")
+    fork.git(folder, "clone", "--quiet", "--shared", fork.root(), ".")
+    return folder
 
 
-def test_each_commit_imports_by_itself(on_request, tmp_path):
-    script = """
-import importlib, sys, tensorrt_llm
-assert tensorrt_llm.__file__.startswith(sys.argv[1])
-for module in sys.argv[2:]:
-    importlib.import_module(module)
-"""
-    fork.git(tmp_path, "clone", "--quiet", "--shared", fork.root(), checkout := tmp_path / "checkout")
-    for commit in fork.git(checkout, "rev-list", "--reverse", "base..").split():
-        fork.git(checkout, "checkout", "--quiet", commit)
-        files = fork.git(checkout, "diff", "--name-only", "base", "--", "tensorrt_llm").split()
-        modules = [file.removesuffix(".py").removesuffix("/__init__").replace("/", ".") for file in files]
-        code, output = run_python(
-            "fork", ["-c", script, checkout, *modules], env={"TRTLLM_SOURCE": str(checkout)}
-        )
-        assert modules and code == 0, output
+PULLS = [
+    pull for name in pulls.chosen() if not pulls.PATCHES[name].overlay_only for pull in pulls.pulls_of(name)
+]
+
+
+@pytest.mark.parametrize("pull", PULLS, ids=lambda pull: pull.name)
+def test_each_commit_passes_its_own_tests(on_request, clone, pull, monkeypatch):
+    test = f"tests/unittest/_torch/decoding/test_{pull.name}.py"
+    if not (commit := fork.git(fork.root(), "log", "--format=%H", "--", test)):
+        pytest.skip("this source does not need it")
+    fork.git(clone, "checkout", "--quiet", commit)
+    if pull.name == "beam_kernels":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    run_the_pull_requests_tests(clone / test, checkout=clone)
 
 
 def test_the_overlay_on_top_wraps_nothing(monkeypatch):
@@ -101,15 +103,15 @@ print("wrapped:", tensorrt_llm_ext.overlay.installer._ledger.entries)
 OVER_A_PART = """
 import tensorrt_llm_ext, tensorrt_llm
 from tensorrt_llm.decoding.prompts import mixed_prompt
-from tensorrt_llm.decoding.serving.schedule import VALIDATED
 from tensorrt_llm_ext.processors import Ban
+from tensorrt_llm_ext.seams import submit as submitting
 from tests.harness import Request, models, oracle
 from tests.integration.test_fork import MIXED
 
 print("states:", tensorrt_llm_ext.status().summary())
 
-calls = []
-VALIDATED.handlers += (lambda executor, request: calls.append(request.py_request_id),)
+homes = [handler.__module__ for handler in submitting.ENQUEUE.handlers + submitting.HANDING_OVER.handlers]
+print("enqueue:", *(home.replace("tensorrt_llm.decoding.features", "fork").split(".")[0] for home in homes))
 sizes = dict(max_batch_size=8, max_num_tokens=256, max_seq_len=128, kv_cache_config={"max_tokens": 8192})
 with tensorrt_llm.LLM(models.path("llama"), max_beam_width=8, cuda_graph_config=None, **sizes) as llm:
     def submit(prompt, width, max_tokens, **fields):
@@ -119,7 +121,6 @@ with tensorrt_llm.LLM(models.path("llama"), max_beam_width=8, cuda_graph_config=
     def tokens_of(result):
         return [list(output.token_ids) for output in result.result(timeout=120).outputs]
 
-    calls.clear()
     tokens = models.prompt(9, 12)
     rows = models.model("llama").get_input_embeddings().weight.detach()[tokens[4:8]]
     expected = [oracle.expected_tokens("llama", request) for request in MIXED[:3]]
@@ -130,7 +131,11 @@ with tensorrt_llm.LLM(models.path("llama"), max_beam_width=8, cuda_graph_config=
     as_tokens = Request(tokens, 4, max_tokens=8, ignore_eos=True)
     assert tokens_of(embedded) == oracle.expected_tokens("llama", as_tokens)
     assert [expected[2][0][0] in beam for beam in tokens_of(banned)] == [False] * 3
-    assert len(calls) == len(set(calls)) == 5, calls
+    # The fork's search must read min_tokens before the overlay's penalties clear it.
+    plain = submit(MIXED[2].prompt, 3, 8).result(timeout=120).outputs[0]
+    first = llm.tokenizer.decode(plain.token_ids[:1])
+    stopped = submit(MIXED[2].prompt, 3, 8, stop=first, min_tokens=4)
+    assert min(map(len, tokens_of(stopped))) >= 4
 """
 
 
@@ -146,3 +151,4 @@ def test_the_overlay_applies_the_rest_over_a_part(tmp_path, monkeypatch):
     assert code == 0, output
     applied, staged = re.search(r"states: applied: (.*); already upstream: (.*);", output).groups()
     assert "mixed_widths" in applied and "beam_sampler" in staged and "prompt_embeds" in staged
+    assert re.search(r"enqueue: (tensorrt_llm_ext )+fork( tensorrt_llm_ext)+\n", output)

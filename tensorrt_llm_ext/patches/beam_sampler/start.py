@@ -8,7 +8,6 @@ from ...seams import features, names, startup, workers
 from ...telemetry import logger
 from ...vocabulary import Vocabulary
 from . import PATCH
-from .sampler import MixedWidthSampler
 
 if TYPE_CHECKING:
     from ...seams.api import LlmArgs
@@ -47,6 +46,8 @@ def ask_for_a_plain_sampler(
 
 @PATCH.on(startup.SAMPLER_BUILT)
 def stand_in_front(engine: ModelEngine, plain: Sampler) -> Sampler:
+    from .sampler import MixedWidthSampler  # it extends classes whose modules may import this one
+
     return MixedWidthSampler(plain, engine) if engine.ext.served else plain
 
 
