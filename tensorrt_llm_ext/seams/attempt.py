@@ -17,8 +17,8 @@ from .workers import holds_on_every_rank
 if TYPE_CHECKING:
     from .api import Llm, LlmArgs
 
-#: Callers' requests count from 2, and no client chooses its own id.
-UNSEEN_IDS = range(1 << 62, (1 << 62) + 1000)
+#: Callers' requests count from 2, and no client chooses its own id. Later, bits from 48 up name a frontend.
+UNSEEN_IDS = range(1 << 47, (1 << 47) + 1000)
 
 #: In the caller's process: stands for the building of an `LLM`'s engine.
 BUILDING: Hook[Callable[[Llm, Callable[[], None]], None]] = Hook(
@@ -60,6 +60,7 @@ class Attempt:
         if session is not None and session.is_comm_session():
             holds_on_every_rank(session, _free_memory)
         elif session is not None:  # new processes, since a CUDA error lasts as long as its process
+            vars(session).pop("_pool_dead", None)  # with it, later versions would not wait for the memory
             session.shutdown()
             session._start_mpi_pool()
         _free_memory()
@@ -90,6 +91,11 @@ def unseen_by_executor(executor: Any) -> Iterator[None]:
         yield
     counts.clear()
     counts.update(before)
+
+
+def starts_no_loop(llm: Any) -> bool:
+    """Later versions can attach to an engine that another process has started, or build an encoder alone."""
+    return bool(getattr(llm, "_is_attached_frontend", False) or getattr(llm.args, "encode_only", False))
 
 
 def generates(llm: Any) -> bool:

@@ -30,7 +30,8 @@ def why_aside(llm_args: LlmArgs) -> str | None:
 def takes_our_sampler(llm_args: LlmArgs) -> bool:
     """False where the engine samples as it would without the overlay."""
     asks_for_another = llm_args.sampler_type == "TRTLLMSampler" or llm_args.mm_encoder_only
-    return not (asks_for_another or unserved_feature(llm_args) or why_aside(llm_args))
+    only_encodes = getattr(llm_args, "encode_only", False)
+    return not (asks_for_another or only_encodes or unserved_feature(llm_args) or why_aside(llm_args))
 
 
 def unserved_feature(llm_args: LlmArgs) -> str | None:

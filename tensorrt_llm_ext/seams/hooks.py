@@ -131,6 +131,3 @@ class Form:
 
     def names(self, name: str) -> Callable[[object], None]:
         return lambda value: self.aliases.update({name: value})
-
-
-Earlier = Form

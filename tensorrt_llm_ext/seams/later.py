@@ -10,19 +10,20 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from . import earlier, forward, names, schedule
+from . import earlier, forward, names, schedule, startup, submit
 from .hooks import Form, tell
-from .source import DECODER_RUNNER, ENGINE, EXECUTOR, PYEXECUTOR, Site
+from .source import CACHE, DECODER_RUNNER, ENGINE, EXECUTOR, PYEXECUTOR, Site
 
 if TYPE_CHECKING:
-    from .engine import ModelEngine, Request
+    from .engine import Executor, ModelEngine, Request
 
+_LLM = "llmapi.llm:BaseLLM"
 _RESULT = "executor.result:GenerationResultBase"
 _SERVER = "serve.openai_server:OpenAIServer"
 _SUBMISSION = "executor.request:GenerationRequest"
 _WRAPPING_SCHEDULER = f"{PYEXECUTOR}.scheduler:MultimodalScheduler"
 
-#: Of both directions.
+#: The earlier forms too.
 FORMS = [*earlier.FORMS]
 
 
@@ -64,6 +65,72 @@ def _forward(
     if not hasattr(batch, "generation_requests"):  # an encoder's packed inputs
         return run(batch, *args, **kwargs)
     return forward.run_pass(run, engine, batch, *args, **kwargs)
+
+
+# The longest sequence no longer depends on the width, but the memory estimate multiplies by it.
+
+_WINDOWS = f"{CACHE}._validate_and_adjust_attention_windows"
+_form(
+    [f"{CACHE}.get_max_atten_window_upper_bound", _WINDOWS],
+    Site(_WINDOWS, ("max_attention_window_vec", "blocks_per_window", "tokens_per_block", "max_seq_len")),
+)
+_ESTIMATE = f"{PYEXECUTOR}._util:KvCacheCreator._get_token_num_for_estimation"
+_form([], Site(_ESTIMATE, mentions=("_max_beam_width",))).wraps(_ESTIMATE)(startup._estimation_requests)
+
+
+# Workers are sent no tokenizer. Guides, stop strings and some processors need one there.
+
+_no_tokenizer = _form(
+    [],
+    Site("executor.proxy:GenerationExecutorProxy._start_executor_workers", mentions=("tokenizer",)),
+    names.SITES["load_tokenizer"],
+)
+
+
+@_no_tokenizer.wraps(f"{PYEXECUTOR}.py_executor_creator:create_py_executor")
+def _start(
+    create: Callable[..., Executor],
+    _: None,
+    llm_args: Any,
+    checkpoint_dir: object = None,
+    tokenizer: object = None,
+    *args: object,
+    **kwargs: object,
+) -> Executor:
+    ours = tokenizer
+    if ours is None and startup.READY.handlers and not llm_args.skip_tokenizer_init:
+        ours = llm_args.tokenizer
+        if ours is None:  # as the caller's `LLM` loads it
+            is_fast = llm_args.tokenizer_mode != "slow"
+            ours = names.load_tokenizer(checkpoint_dir, llm_args.trust_remote_code, is_fast)
+
+    def create_as_given(*_: object) -> Executor:
+        return create(llm_args, checkpoint_dir, tokenizer, *args, **kwargs)
+
+    return startup.start(create_as_given, None, llm_args, checkpoint_dir, ours)
+
+
+# A prompt may be read ahead of its submission, as the server does with chats.
+
+_reading_ahead = _form([], Site(f"{_LLM}.preprocess", ("inputs",)))
+
+
+@_reading_ahead.wraps(f"{_LLM}.preprocess")
+def _preprocess(
+    read: Callable[..., object], _: object, inputs: object, *args: object, **kwargs: object
+) -> object:
+    is_ours = any(handler(inputs) for handler in submit.IS_OUR_PROMPT.handlers)
+    return inputs if is_ours else read(inputs, *args, **kwargs)  # upstream would fail, or drop the rows
+
+
+# The server's health no longer follows `is_shutdown`, through which a dead loop is reported.
+
+_health = _form([], Site(f"{_LLM}._check_health", mentions=("check_health",)))
+
+
+@_health.wraps(f"{_LLM}._check_health")
+def _is_healthy(is_healthy: Callable[[], bool], llm: Any) -> bool:
+    return is_healthy() and (llm._executor is None or not llm._executor.is_shutdown())
 
 
 # A multimodal model's scheduler stands round the usual one.

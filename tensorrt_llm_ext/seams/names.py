@@ -75,6 +75,7 @@ EventLoopShutdownError: Annotated[type[Exception], "llmapi.utils:AsyncQueue.Even
 Logprob: Annotated[Callable[[float, int | None], object], "executor.result:Logprob"]
 CompletionOutput: Annotated[type[Output], "executor.result:CompletionOutput"]
 PostprocOutput: Annotated[type[Postprocessed], "executor.postproc_worker:PostprocWorker.Output"]
+load_tokenizer: Annotated[Callable[[object, bool, bool], object], "llmapi.llm:ModelLoader.load_hf_tokenizer"]
 MultimodalInput: Annotated[Callable[..., object], "inputs.multimodal:MultimodalInput"]
 MultimodalParams: Annotated[Callable[..., object], "inputs.multimodal:MultimodalParams"]
 DefaultInputProcessor: Annotated[type, "inputs.registry:DefaultInputProcessor"]

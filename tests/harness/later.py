@@ -278,6 +278,56 @@ def upstream_takes_prompt_embeds(copy):
     copy.replace("llmapi/llm.py", (r"^        inputs = prompt_inputs\(inputs\)\n", rf"{taken}\g<0>"))
 
 
+def windows_ignore_the_width(copy):
+    members = """
+    _adjust = _validate_and_adjust_attention_windows
+
+    def _validate_and_adjust_attention_windows(
+        self, max_attention_window_vec, blocks_per_window, tokens_per_block, max_seq_len, **_
+    ):
+        return self._adjust(max_attention_window_vec, blocks_per_window, tokens_per_block, 0, max_seq_len, 1)
+"""
+    _add(copy, EXECUTOR + "resource_manager.py", "KVCacheManager", members)
+    copy.replace(EXECUTOR + "resource_manager.py", ("get_max_atten_window_upper_bound", "_longest"))
+    noted = "self._model_engine.__dict__.setdefault('estimated_width', self._max_beam_width)"
+    copy.replace(UTIL, (r"self\._dummy_reqs\[0\]\.sampling_config\.beam_width", noted))
+
+
+def workers_are_sent_no_tokenizer(copy):
+    copy.replace(
+        "executor/proxy.py",
+        (r"(?<=worker_main,\n)( +)\*\*worker_kwargs", r"\1**dict(worker_kwargs, tokenizer=None)"),
+    )
+    own = "load_hf_tokenizer(checkpoint_dir) if tokenizer is None else tokenizer"
+    copy.replace(
+        CREATOR,
+        (r"(?<=llm_args\.guided_decoding_backend, )tokenizer", own),
+        (r"^from tensorrt_llm\.llmapi\.tokenizer import \(", r"\g<0>load_hf_tokenizer, "),
+    )
+
+
+def chats_are_read_ahead(copy):
+    members = """
+    def preprocess(self, inputs, sampling_params=None):
+        return {key: inputs[key] for key in ("prompt", "prompt_token_ids") if key in inputs}
+"""
+    _add(copy, "llmapi/llm.py", "BaseLLM", members)
+    copy.replace(
+        "serve/openai_server.py",
+        (r"(?<=generate_async\(\n)( +inputs=)prompt,", r"\1self.generator.preprocess(prompt),"),
+    )
+
+
+def health_has_its_own_method(copy):
+    _add(
+        copy, "executor/executor.py", "GenerationExecutor", "    def check_health(self):\n        return True"
+    )
+    copy.replace(
+        "llmapi/llm.py",
+        (r"return not self\._executor\.is_shutdown\(\)", "return self._executor.check_health()"),
+    )
+
+
 AUGUST_2026 = (
     encoder_requests_are_scheduled,
     the_engine_says_how_many_slots,
@@ -298,6 +348,10 @@ SINCE = (
     attention_has_moved,
     there_is_one_sampler,
     upstream_takes_prompt_embeds,
+    windows_ignore_the_width,
+    workers_are_sent_no_tokenizer,
+    chats_are_read_ahead,
+    health_has_its_own_method,
 )
 
 

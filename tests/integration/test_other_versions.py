@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tensorrt_llm_ext.prompts import mixed_prompt
+from tensorrt_llm_ext.seams.scopes import Swapped
 from tensorrt_llm_ext.seams.source import EXECUTOR, SourceTree
 from tensorrt_llm_ext.verify.in_engine import complete
 from tests.conftest import RANKS
@@ -81,6 +82,12 @@ def streamed_logprobs(llm):
     return [len(output.logprobs) for output in last.outputs]
 
 
+def health_before_and_after_a_death(llm):
+    before = llm._check_health()
+    with Swapped(llm._executor.ext, death="gone"):
+        return before, llm._check_health()
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_later_interfaces_on_one_rank(altered, layout):
     pool = altered(lambda folder: later.reshaped(folder, LAYOUTS[layout]))
@@ -105,7 +112,7 @@ def test_later_interfaces_on_one_rank(altered, layout):
     assert f"shape [3, 1, {models.VOCAB_SIZE}]" in shaped.error
     assert "the sampler refuses 77" in refused.error
     assert again.cached_tokens == 0  # its salt has kept it from the cache
-    noted = ("charges", "promotions", "steady_passes", "released", "max_num_sequences")
+    noted = ("charges", "promotions", "steady_passes", "released", "max_num_sequences", "estimated_width")
     seen = engine.call(lambda llm: {name: seen_by(llm).get(name) for name in noted})
     assert seen["charges"] == 1  # upstream's refusal, and not our processor's failure
     assert seen["promotions"] and seen["max_num_sequences"] == 4
@@ -113,6 +120,12 @@ def test_later_interfaces_on_one_rank(altered, layout):
         assert "upstream has the embeddings" in embedded.error
         assert seen["steady_passes"] and seen["released"]
         assert engine.call(lambda llm: llm._executor.engine.model_engine.forward("packed")) == "encoded"
+        assert seen["estimated_width"] == 1  # the engine's batch size counts the beams already
+        assert engine.call(health_before_and_after_a_death) == (True, False)
+        mixed = mixed_prompt(tokens[:30], rows[30:])
+        read_ahead = engine.call(lambda llm: llm.preprocess(mixed))
+        plain = Request(tokens, 2)
+        oracle.assert_matches("llama", [plain], engine.generate([Request(read_ahead, 2)]))
     else:
         assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))
 

@@ -31,7 +31,7 @@ _engines: weakref.WeakKeyDictionary[Llm, bool] = weakref.WeakKeyDictionary()
 @PATCH.on(attempt.BUILDING)
 def build_and_check(llm: Llm, build: Callable[[], None]) -> None:
     wanted = settings.read()
-    if wanted.withdrawal or not features.reaches_workers(llm.args):
+    if wanted.withdrawal or not features.reaches_workers(llm.args) or attempt.starts_no_loop(llm):
         return build()
     _engines[llm] = False
     with attempt.Attempt(llm) as first:
