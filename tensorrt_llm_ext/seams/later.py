@@ -75,7 +75,7 @@ _form(
     Site(_WINDOWS, ("max_attention_window_vec", "blocks_per_window", "tokens_per_block", "max_seq_len")),
 )
 _ESTIMATE = f"{PYEXECUTOR}._util:KvCacheCreator._get_token_num_for_estimation"
-_form([], Site(_ESTIMATE, mentions=("_max_beam_width",))).wraps(_ESTIMATE)(startup._estimation_requests)
+_form([], Site(_ESTIMATE, mentions=("_max_beam_width",))).wraps(_ESTIMATE)(startup.estimate)
 
 
 # Workers are sent no tokenizer. Guides, stop strings and some processors need one there.

@@ -147,9 +147,7 @@ def _longest_window(
     Site(f"{_CACHE_CREATOR}._create_dummy_context_requests", (), ("_max_beam_width", "_model_engine")),
     CACHE_WIDTH,
 )
-def _estimation_requests(
-    make: Callable[..., object], creator: Any, *args: object, **kwargs: object
-) -> object:
+def estimate(make: Callable[..., object], creator: Any, *args: object, **kwargs: object) -> object:
     with Swapped(creator, _max_beam_width=_cache_width(creator._model_engine.ext, creator._max_beam_width)):
         return make(*args, **kwargs)
 
