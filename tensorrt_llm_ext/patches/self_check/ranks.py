@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import itertools
 import signal
 import sys
 import threading
@@ -30,8 +31,8 @@ if TYPE_CHECKING:
 
 _HERE = Path(__file__).parent
 _OURS = str(_HERE.parents[1] / "_")[:-1]
-#: These rightly stay on the stack while upstream loads and warms up.
-_ENCLOSING = (str(_HERE), f"{_OURS}seams", f"{_OURS}overlay")
+#: Through these, our code hands over to upstream, which may load and warm up for any time.
+_HANDING_OVER = (str(_HERE), f"{_OURS}seams", f"{_OURS}overlay")
 
 #: Of the engine that this thread is building.
 _executors: ContextVar[weakref.WeakSet[Any]] = ContextVar("executors")
@@ -105,13 +106,11 @@ def _interrupting_hangs(executors: weakref.WeakSet[Any], seconds: float) -> Iter
 
 
 def _our_calls(thread: threading.Thread) -> list[tuple[threading.Thread, int]]:
+    """Since the last handing over. A command, or a patch round the warm-up, only waits for upstream."""
     top = sys._current_frames().get(thread.ident or 0)
-    files = {id(frame): frame.f_code.co_filename for frame, _ in traceback.walk_stack(top)} if top else {}
-    return [
-        (thread, key)
-        for key, file in files.items()
-        if file.startswith(_OURS) and not file.startswith(_ENCLOSING)
-    ]
+    stack = [(id(frame), frame.f_code.co_filename) for frame, _ in traceback.walk_stack(top)] if top else []
+    inner = itertools.takewhile(lambda call: not call[1].startswith(_HANDING_OVER), stack)
+    return [(thread, key) for key, file in inner if file.startswith(_OURS)]
 
 
 def _interrupt(thread: threading.Thread) -> None:
