@@ -180,6 +180,23 @@ _form(
 ).adds(f"{_RESULT}.use_trtllm_sampler", _alias(_WHOLE))
 
 
+# A prompt's log-probabilities include that of each next token, which an embedded position doesn't have.
+
+_WORKER = "executor.base_worker"
+_next_tokens = _form(
+    [], Site(f"{_WORKER}:_compute_pytorch_prompt_logprobs", (), ("compute_logprobs", "prompt_token_ids"))
+)
+
+
+@_next_tokens.wraps(f"{_WORKER}:compute_logprobs")
+def _without_placeholders(compute: Callable[..., object], _: None, *args: Any, **kwargs: object) -> object:
+    """A placeholder lies past the logits' end, so token 0 stands in for it."""
+    if len(args) > 5 and args[2] is not None and args[5] is not None:
+        vocab_size = args[2].shape[-1]
+        args = (*args[:5], [token if token < vocab_size else 0 for token in args[5]], *args[6:])
+    return compute(*args, **kwargs)
+
+
 # A request's salt is a string, and the server has another name for its `LLM`.
 
 _form([], Site(f"{_SUBMISSION}.__init__", mentions=("cache_salt",))).adds(

@@ -269,6 +269,22 @@ def there_is_one_sampler(copy):
     )
 
 
+def prompt_logprobs_have_the_next_tokens(copy):
+    copy.replace(
+        "executor/base_worker.py",
+        (r"context_logits, None, None\)", "context_logits, None, None, following)"),
+        (
+            r"^    context_logits = response\.result\.context_logits\n",
+            r"\g<0>    following = generation_result._generation_request.prompt_token_ids[1:] + [0]\n",
+        ),
+    )
+    copy.replace(
+        "executor/result.py",
+        (r"^    output_token_ids: Optional\[list\[int\]\],\n", r"\g<0>    following=None,\n"),
+        (r"(context_logits, k_prompt_logprobs,\s*)None\)", r"\1following)"),
+    )
+
+
 def upstream_takes_prompt_embeds(copy):
     """It says that it has been given such a prompt, rather than serve it."""
     copy.write("inputs/prompt_embeds.py", "def build_prompt_embeds(): ...\n")
@@ -339,6 +355,7 @@ AUGUST_2026 = (
     the_sampler_has_penalties,
     the_salt_is_a_string,
     the_server_has_a_generator,
+    prompt_logprobs_have_the_next_tokens,
 )
 SINCE = (
     a_scheduler_stands_round_the_usual_one,
