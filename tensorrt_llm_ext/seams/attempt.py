@@ -57,13 +57,13 @@ class Attempt:
         if front is not None:
             with contextlib.suppress(Exception):  # it raises what its threads have died of
                 front.shutdown()
+        _free_memory()  # first: a proxy that failed to start shuts the session down when it is collected
         if session is not None and session.is_comm_session():
             holds_on_every_rank(session, _free_memory)
         elif session is not None:  # new processes, since a CUDA error lasts as long as its process
             vars(session).pop("_pool_dead", None)  # with it, later versions would not wait for the memory
             session.shutdown()
             session._start_mpi_pool()
-        _free_memory()
 
     def abort(self) -> None:
         """As upstream does when a start fails: MPI aborts ranks that won't end, and this process too."""
@@ -101,6 +101,19 @@ def starts_no_loop(llm: Any) -> bool:
 def generates(llm: Any) -> bool:
     """False for a model that classifies, scores or embeds."""
     return names.is_generator(getattr(llm._hf_model_config, "architectures", None))
+
+
+def what_bars_probes(llm: Any) -> str | None:
+    """Names what keeps prompts of random token ids from showing whether this engine is sound."""
+    load_format = getattr(llm.args, "load_format", None)
+    features = {
+        "dummy weights": getattr(load_format, "name", None) == "DUMMY",  # their logits are all but equal
+        # It ignores salts, so it would keep the probes' blocks, and a plain pass would lack their logits.
+        "a KV cache connector": llm.args.kv_connector_config is not None,
+        # Only text brings such positions, and a graph's padding fails beside a request that has none.
+        "multimodal rotary positions": "mrope_section" in str(getattr(llm._hf_model_config, "__dict__", "")),
+    }
+    return next((name for name, used in features.items() if used), None)
 
 
 @shape(Site(f"{SAMPLER}:SampleStateTensorsHostTorch.logprobs_state"))

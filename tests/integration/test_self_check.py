@@ -101,8 +101,8 @@ def plant(fault, patch="mixed_widths"):
     reinstall()
 
 
-def _as_if_ours(code, **names):
-    return eval(compile(code, f"{tensorrt_llm_ext.__path__[0]}/planted.py", "eval"), {"time": time, **names})
+def _as_if_ours(code, file="planted.py", **names):
+    return eval(compile(code, f"{tensorrt_llm_ext.__path__[0]}/{file}", "eval"), {"time": time, **names})
 
 
 def remove_faults():
@@ -171,6 +171,32 @@ def test_odd_engines_pass(process, sliding_model):  # noqa: F811
 
     log = process.call(start_each)
     assert len(lines(log, "check passed")) == len(ODD), log
+
+
+@with_native_beams
+def test_an_engine_that_cannot_be_checked_keeps_its_patches(process):
+    def start_both(_):
+        with checking() as (log, start):
+            start(load_format="dummy")
+        with checking(TLLM_EXT_DISABLE="mixed_widths") as (more, start):
+            answers = generate(start(), [FULL])
+            return log + more, answers, tensorrt_llm_ext.status()
+
+    log, answers, status = process.call(start_both)
+    assert len(lines(log, "leaves out its start-up check")) == 2 and not lines(log, "again without")
+    assert status["beam_sampler"].state == "applied"
+    oracle.assert_matches("llama", [FULL], answers)
+
+
+def test_upstream_may_take_any_time_under_a_caller_of_ours():
+    """As in `serve` with the worker in its process, or under a patch that stands round the warm-up."""
+    from tensorrt_llm_ext.patches.self_check.ranks import PatchHangs, _interrupting_hangs
+
+    seam = _as_if_ours("lambda: time.sleep(0.5)", "seams/planted.py")
+    with _interrupting_hangs(weakref.WeakSet(), 0.1):
+        _as_if_ours("lambda: seam()", seam=seam)()
+        with pytest.raises(PatchHangs):
+            _as_if_ours("lambda: time.sleep(30)")()
 
 
 def models_in_memory():

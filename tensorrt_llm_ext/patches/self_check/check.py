@@ -73,6 +73,22 @@ class Probe:
         return f"width {self.width}" + (" with embeddings" if self.rows is not None else "")
 
 
+def why_unchecked(llm: Llm) -> str | None:
+    """What would make a sound engine fail the check. Such an engine keeps its patches."""
+    states = _states()
+    if llm.args.max_beam_width > 1 and (
+        states["mixed_widths"] is State.DISABLED or not states["beam_sampler"].fault_is_gone
+    ):
+        return "a single beam width"
+    if llm.args.num_postprocess_workers and states["postprocess_workers"] is not State.APPLIED:
+        return "postprocess workers that return only a request's first output"
+    return attempt.what_bars_probes(llm)
+
+
+def _states() -> dict[str, State]:
+    return {name: each.state for name, each in sys.modules[_PACKAGE].status().items()}
+
+
 def find_fault(llm: Llm) -> str | None:
     """None if the engine is sound. Raises what a request raises."""
     began = time.monotonic()
@@ -95,7 +111,7 @@ class Round:
         self._random = random.Random(seed)
         vocab_size = attempt.model_size(llm, "vocab_size") or 1024
         self._token_ids = range(vocab_size // 8, vocab_size // 2)  # special tokens lie at either end
-        self._states = {name: each.state for name, each in sys.modules[_PACKAGE].status().items()}
+        self._states = _states()
 
     def run(self) -> tuple[float, float]:
         """The largest gap in score for a token, and the tolerance. Raises `Mismatch`."""

@@ -14,7 +14,7 @@ from ...seams import attempt, features
 from ...settings import Withdrawal
 from ...telemetry import logger
 from . import PATCH
-from .check import find_fault
+from .check import find_fault, why_unchecked
 
 if TYPE_CHECKING:
     from ...seams.api import Llm
@@ -64,6 +64,9 @@ def _failure_of(llm: Llm, build: Callable[[], None], seconds: float) -> Withdraw
         build()
         stage = "start-up check"
         if not (features.takes_our_sampler(llm.args) and attempt.generates(llm)):
+            return None
+        if reason := why_unchecked(llm):
+            logger.warning("%s leaves out its start-up check, which can't run with %s.", _PACKAGE, reason)
             return None
         # The first rank's own deadline comes first, and ends its loop.
         fault = _within(seconds + 10, lambda: find_fault(llm))
