@@ -149,7 +149,7 @@ def _mentions(node: ast.AST) -> Iterator[tuple[str, str | None]]:
     if isinstance(owner := node.value if isinstance(node, ast.Attribute) else node, ast.Name):
         yield owner.id, getattr(node, "attr", None)
     elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # a quoted type
-        yield from re.findall(r"^(\w+(?=\.[A-Z])|[A-Z][a-z]\w*)\.?(\w*)(?: \| None)?$", node.value)
+        yield from re.findall(r"(?:^|\[)(\w+(?=\.[A-Z])|[A-Z][a-z]\w*)\.?(\w*)(?=$|\[|]| \|)", node.value)
     is_function = isinstance(node, Function)
     own = {each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg)} if is_function else ()
     for child in ast.iter_child_nodes(node):

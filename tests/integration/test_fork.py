@@ -11,6 +11,7 @@ from tensorrt_llm_ext.processors import Ban
 from tensorrt_llm_ext.prompts import mixed_prompt
 from tests.harness import Request, fork, hosts, models, oracle
 from tests.harness.processes import run_python
+from tests.unittest.interpreter import run_interpreted
 
 pytestmark = pytest.mark.skipif(not hosts.present(["fork"]), reason="needs TensorRT-LLM's source")
 
@@ -75,16 +76,26 @@ PULLS = [
     pull for name in pulls.chosen() if not pulls.PATCHES[name].overlay_only for pull in pulls.pulls_of(name)
 ]
 
+IN_THE_INTERPRETER = """
+import runpy, sys, types
+from tests.unittest.interpreter import prepare_interpreter
+
+prepare_interpreter()
+sys.modules["tensorrt_llm"] = types.SimpleNamespace(__path__=[sys.argv[1]], __spec__=None)
+runpy.run_path(sys.argv[2])["test_the_kernels_equal_the_torch_step"]()
+"""
+
 
 @pytest.mark.parametrize("pull", PULLS, ids=lambda pull: pull.name)
-def test_each_commit_passes_its_own_tests(on_request, clone, pull, monkeypatch):
+def test_each_commit_passes_its_own_tests(on_request, clone, pull):
     test = f"tests/unittest/_torch/decoding/test_{pull.name}.py"
     if not (commit := fork.git(fork.root(), "log", "--format=%H", "--", test)):
         pytest.skip("this source does not need it")
     fork.git(clone, "checkout", "--quiet", commit)
-    if pull.name == "beam_kernels":
-        monkeypatch.setenv("TRITON_INTERPRET", "1")
-    run_the_pull_requests_tests(clone / test, checkout=clone)
+    if pull.name == "beam_kernels":  # the stand-in's processes have imported Triton too early for that
+        run_interpreted("-c", IN_THE_INTERPRETER, clone / "tensorrt_llm", clone / test)
+    else:
+        run_the_pull_requests_tests(clone / test, checkout=clone)
 
 
 def test_the_overlay_on_top_wraps_nothing(monkeypatch):
