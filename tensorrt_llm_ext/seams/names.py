@@ -79,7 +79,7 @@ load_tokenizer: Annotated[Callable[[object, bool, bool], object], "llmapi.llm:Mo
 MultimodalInput: Annotated[Callable[..., object], "inputs.multimodal:MultimodalInput"]
 MultimodalParams: Annotated[Callable[..., object], "inputs.multimodal:MultimodalParams"]
 DefaultInputProcessor: Annotated[type, "inputs.registry:DefaultInputProcessor"]
-# For `verify` alone, which uses the engine as its users do.
+# For `verify` and the start-up check, which use the engine as its users do.
 LLM: Annotated[Callable[..., Llm], "llmapi.llm:LLM"]
 SamplingParams: Annotated[Callable[..., Params], "sampling_params:SamplingParams"]
 OpenAIServer: Annotated[Callable[..., Server], "serve.openai_server:OpenAIServer"]
