@@ -51,9 +51,8 @@ def measure(recipe, peers, width, vocabulary, device, seed):
     chain = Chain(Plan((recipe,), end, (end,)), [1], 0, vocabulary, search)
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     flush, flushes, times = Edits.flush, [], []
-    size = len(
-        vocabulary.tokenizer
-    )  # it copies the vocabulary, and the next allocations pay for freeing that
+    # `len` copies the vocabulary, and the next allocations pay for freeing that.
+    size = len(vocabulary.tokenizer)
 
     def timed_flush(edits):
         flushes.append(time.perf_counter())

@@ -46,9 +46,8 @@ def count_only_the_answer(request: HttpRequest, params: Params) -> None:
 def with_the_engines_default(llm: Llm, params: Params) -> Params:
     """An engine that keeps its own sampler gets the 0 that the server would have given it."""
     if isinstance(length := params.prompt_ignore_length, _Unsent):
-        is_ours = features.reaches_workers(llm.args) and features.takes_our_sampler(llm.args)
         params = copy.copy(params)
-        params.prompt_ignore_length = int(length) if is_ours else 0
+        params.prompt_ignore_length = int(length) if features.samples_our_way(llm.args) else 0
     return params
 
 

@@ -83,7 +83,7 @@ def _suits(feature: str, llm: Llm) -> bool:
     if feature == "prompt_embeds":
         return obstacle_to_embeddings(llm, None, False) is None
     if feature in _OF_THE_SAMPLER:
-        return features.reaches_workers(llm.args) and features.takes_our_sampler(llm.args)
+        return features.samples_our_way(llm.args)
     return True
 
 

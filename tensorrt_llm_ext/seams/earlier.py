@@ -15,7 +15,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from . import names, schedule, serve, startup, submit
-from .hooks import Form, tell
+from .hooks import Forms, tell
 from .refusals import refusing
 from .scopes import Swapped
 from .source import CACHE, ENGINE, EXECUTOR, PYEXECUTOR, REQUEST, SAMPLER, UPSTREAM, Site
@@ -33,13 +33,8 @@ _METADATA = "_torch.attention_backend.trtllm:TrtllmAttentionMetadata"
 _PROTOCOL = "serve.openai_protocol"
 _BACKEND_CONFIG = "pytorch_backend_config"
 
-FORMS: list[Form] = []
-
-
-def _form(stands_for: list[str], *has: Site) -> Form:
-    FORMS.append(Form(stands_for, has))
-    return FORMS[-1]
-
+FORMS = Forms()
+_form = FORMS.add
 
 # Settings reach the engine in a config of its own, and at first as keywords too.
 
@@ -51,7 +46,7 @@ _settings = _form(
     ),
     Site(f"{_CREATOR}:create_py_executor", ("llm_args",), ("get_pytorch_backend_config",)),
 )
-_settings.adds(f"{EXECUTOR}.llm_args", property(attrgetter("model_engine.llm_args"), lambda *_: None))
+_settings.adds(f"{EXECUTOR}.llm_args", property(attrgetter("model_engine.llm_args")))
 _building: ContextVar[LlmArgs] = ContextVar("building")
 
 

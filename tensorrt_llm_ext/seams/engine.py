@@ -65,10 +65,7 @@ class Request(Protocol):
     context_current_position: int
     context_chunk_size: int
     context_remaining_length: int
-    is_dummy: bool
     is_cuda_graph_dummy: bool
-    py_is_first_draft: bool
-    py_draft_tokens: list[int]
     py_return_log_probs: bool
     py_return_context_logits: bool
     py_return_generation_logits: bool
@@ -84,7 +81,6 @@ class Request(Protocol):
     def get_num_tokens(self, beam: int) -> int: ...
     def add_new_tokens(self, tokens: list[int]) -> None: ...
     def set_finished_reason(self, reason: object, beam: int) -> None: ...
-    def set_exclude_last_generation_logits(self, exclude: bool) -> None: ...
 
 
 class Batch(Protocol):
@@ -125,7 +121,6 @@ class Cache(Protocol):
     enable_block_reuse: bool
     kv_cache_pool_mapping: torch.Tensor  # [layers, pool or index in it]
     kv_cache_pool_pointers: torch.Tensor
-    host_kv_cache_block_offsets: torch.Tensor  # [pools, rows, key or value, columns]
 
     def get_num_free_blocks(self) -> int: ...
     def free_resources(self, request: Request) -> None: ...
@@ -136,7 +131,7 @@ class Cache(Protocol):
 
 class AttentionMetadata(Protocol):
     kv_cache_manager: Cache | None
-    kv_cache_block_offsets: torch.Tensor  # as the cache's, on the device
+    kv_cache_block_offsets: torch.Tensor  # [pools, rows, key or value, columns]
     cuda_graph_workspace: torch.Tensor | None
     num_contexts: int
 

@@ -34,6 +34,11 @@ def takes_our_sampler(llm_args: LlmArgs) -> bool:
     return not (asks_for_another or only_encodes or unserved_feature(llm_args) or why_aside(llm_args))
 
 
+def samples_our_way(llm_args: LlmArgs) -> bool:
+    """For the caller's process, whose arguments may be those of another backend."""
+    return reaches_workers(llm_args) and takes_our_sampler(llm_args)
+
+
 def unserved_feature(llm_args: LlmArgs) -> str | None:
     transceiver, parallel = llm_args.cache_transceiver_config, llm_args.parallel_config
     features = {
@@ -53,9 +58,8 @@ def what_bars_beams(engine: ModelEngine, cache: Cache) -> str | None:
     """Names the part of the engine in which a beam could not inherit its parent's history."""
     if getattr(engine.model.model_config, "is_encoder_decoder", False):
         return "an encoder-decoder model"
-    if (
-        engine.attn_backend.Metadata is not names.TrtllmAttentionMetadata
-    ):  # the others' tables are on the host
+    # The other backends' tables are on the host.
+    if engine.attn_backend.Metadata is not names.TrtllmAttentionMetadata:
         return f"the attention backend {engine.attn_backend.__name__}"
     if type(cache) is not names.KVCacheManager:  # recurrent states and sparse indices are kept per request
         return f"the cache of a recurrent, hybrid or sparse model ({type(cache).__name__})"

@@ -131,3 +131,9 @@ class Form:
 
     def names(self, name: str) -> Callable[[object], None]:
         return lambda value: self.aliases.update({name: value})
+
+
+class Forms(list[Form]):
+    def add(self, stands_for: list[str], *has: Site) -> Form:
+        self.append(form := Form(stands_for, has))
+        return form

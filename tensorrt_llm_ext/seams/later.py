@@ -11,7 +11,7 @@ from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from . import earlier, forward, names, schedule, startup, submit
-from .hooks import Form, tell
+from .hooks import Forms, tell
 from .source import CACHE, DECODER_RUNNER, ENGINE, EXECUTOR, PYEXECUTOR, Site
 
 if TYPE_CHECKING:
@@ -24,12 +24,8 @@ _SUBMISSION = "executor.request:GenerationRequest"
 _WRAPPING_SCHEDULER = f"{PYEXECUTOR}.scheduler:MultimodalScheduler"
 
 #: The earlier forms too.
-FORMS = [*earlier.FORMS]
-
-
-def _form(stands_for: list[str], *has: Site) -> Form:
-    FORMS.append(Form(stands_for, has))
-    return FORMS[-1]
+FORMS = Forms(earlier.FORMS)
+_form = FORMS.add
 
 
 def _alias(path: str, convert: Callable[[Any], object] = lambda value: value) -> property:

@@ -143,9 +143,8 @@ current: ContextVar[EngineState | None] = ContextVar("current_engine", default=N
 
 
 def of_executor(executor: Executor) -> EngineState:
-    return (
-        getattr(executor.model_engine, "ext", None) or EngineState()
-    )  # AutoDeploy has a model engine of its own
+    # AutoDeploy has a model engine of its own.
+    return getattr(executor.model_engine, "ext", None) or EngineState()
 
 
 #: Makes `ext` for an instance of each of these classes, when it is first read.

@@ -177,9 +177,8 @@ def qwen2_vl(folder):
     config = transformers.Qwen2VLConfig(**copy.deepcopy(fields), vision_config=vision)
     transformers.Qwen2VLForConditionalGeneration(config).save_pretrained(folder)
     kind = {"model_type": "qwen2_vl", "architectures": ["Qwen2VLForConditionalGeneration"]}
-    flat = (
-        fields | kind | {"vision_config": vision, "dtype": "float32"}
-    )  # as the published checkpoints have it
+    # As the published checkpoints have it.
+    flat = fields | kind | {"vision_config": vision, "dtype": "float32"}
     (folder / "config.json").write_text(json.dumps(flat))
     models.tokenizer("llama").save_pretrained(folder)
     (folder / "processing.py").write_text(_PROCESSOR)

@@ -90,10 +90,9 @@ def _logprobs(output: BeamOutput, sent: int) -> list[dict[int, object]]:
 
 def _logits_along(request: Request, outputs: list[BeamOutput]) -> torch.Tensor | None:
     """[outputs, tokens, vocab]: the row that each token was chosen from."""
+    # [steps, width, vocab]
     stored = request.py_result._generation_logits.get(all_logits=True, exclude_last=False)
     if stored is None:
         return None
-    rows = [
-        stored[range(len(output.sources)), output.sources] for output in outputs
-    ]  # of [steps, width, vocab]
+    rows = [stored[range(len(output.sources)), output.sources] for output in outputs]
     return torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)

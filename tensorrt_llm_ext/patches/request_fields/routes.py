@@ -55,7 +55,7 @@ async def answer(server: Server, body: Body, route: Callable[[], Awaitable[Respo
             extras = await serve.in_thread(_take_fields, server, body)
         except names.RequestError as error:
             return server.create_error_response(str(error))
-    extras.has_beams = bool(body.get("use_beam_search")) and _samples_our_way(server.llm)
+    extras.has_beams = bool(body.get("use_beam_search")) and features.samples_our_way(server.llm.args)
     token = _extras.set(extras)
     try:
         response = await route()
@@ -102,12 +102,8 @@ def _take_fields(server: Server, body: Body) -> _Extras:
     return extras
 
 
-def _samples_our_way(llm: Llm) -> bool:
-    return features.reaches_workers(llm.args) and features.takes_our_sampler(llm.args)
-
-
 def _require_our_sampler(what: str, llm: Llm) -> None:
-    if not _samples_our_way(llm):
+    if not features.samples_our_way(llm.args):
         cause = llm.args.backend == "pytorch" and features.unserved_feature(llm.args)
         raise ValueError(f"This server takes no {what}, because of {cause or 'its backend or sampler_type'}")
 
@@ -142,7 +138,7 @@ def serve_registered(server: Server) -> None:
         try:
             if isinstance(recipe, Choice):
                 _check_ids(recipe.tokenized(_tokenizer(server)).catalogue.highest_id(), server)
-            if _samples_our_way(server.llm):
+            if features.samples_our_way(server.llm.args):
                 packed(server.llm, [recipe])
         except ValueError as error:
             raise ValueError(f"The registered {recipe.name} {name!r} can't be served: {error}") from None

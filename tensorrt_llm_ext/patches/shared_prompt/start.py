@@ -36,9 +36,7 @@ def warm_up_both(engine: ModelEngine, warm_up: Callable[[], None]) -> None:
     try:
         with torch.inference_mode():
             found = survey.compare()
-    except (
-        Exception
-    ) as error:  # a disagreement; or what Triton's compiler, its C compiler or its driver raise
+    except Exception as error:  # a disagreement, or whatever Triton's compilers or its driver raise
         found = _Fault(f"shared-prompt attention failed its check: {error!r}")
     # Graphs hold collectives, so all ranks must capture and replay the same ones.
     of_ranks = attention.ranks_of(engine).allgather(found)
