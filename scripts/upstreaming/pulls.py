@@ -73,11 +73,9 @@ class Stager:
                 continue
             finding, needs = plan.assess(patch, self.found), needs_of(name)
             used = needs.attributes.union(site.target for site in needs.sites(self._base))
-            other = [form.stands_for[0] for form in plan.earlier_forms if used.intersection(form.stands_for)]
+            other = [form.stands_for[0] for form in plan.forms if used.intersection(form.stands_for)]
             if not (FOLDER / name / "edits.py").is_file():  # a module may use any name that has moved
-                other += [
-                    each for form in plan.earlier_forms if not form.stands_for for each in form.attributes
-                ]
+                other += [each for form in plan.forms if not form.stands_for for each in form.attributes]
             if has_staged_fix(tree, name):
                 finding = Finding(State.ALREADY_UPSTREAM, "this fix is in the source")
             elif other and finding.state is State.APPLIED:  # the overlay adapts those by changing classes

@@ -87,7 +87,7 @@ def _apply_all(tree: SourceTree) -> Status:
         if found[patch.name].state is State.APPLIED:
             set_before = len(_ledger.entries)
             try:
-                _open_seams(patch, tree, plan.earlier_forms)
+                _open_seams(patch, tree, plan.forms)
             except Exception as error:
                 logger.exception("tensorrt_llm_ext failed to apply %s", patch.name)
                 _ledger.undo(keep=set_before)

@@ -63,7 +63,7 @@ class Plan:
             return Finding(State.UNSUPPORTED, f"the source can't be read: {error}")
 
     @functools.cached_property
-    def earlier_forms(self) -> list[Form]:
+    def forms(self) -> list[Form]:
         """Those in which the tree has a seam."""
         needs = [needs_of(name) for name in self._patches]
         failed = {
@@ -93,7 +93,7 @@ class Plan:
         withdrawal = self._settings.withdrawal
         if withdrawal and (patch.can_change_tokens or (withdrawal.whole and not patch.overlay_only)):
             return Finding(State.UNSUPPORTED, withdrawal.reason)
-        excused = {name for form in self.earlier_forms for name in form.stands_for}
+        excused = {name for form in self.forms for name in form.stands_for}
         needs = needs_of(patch.name)
         sites = needs.sites(self._tree)
         mismatches = (self._tree.mismatch(site) for site in sites if site.target not in excused)

@@ -172,8 +172,8 @@ def test_every_second_seam_may_be_of_the_other_version(tmp_path, monkeypatch, ba
         copy.graft(Tree(roots[1] / "tensorrt_llm"), *targets)
     plan = Plan(Tree(copy.package), all_patches(), Settings(frozenset()))
     assert not {name: found.reason for name, found in plan.status().items() if not found.state.fault_is_gone}
-    assert {form in plan.earlier_forms for form in swapped} == {bool(other)}
-    assert plan.earlier_forms
+    assert {form in plan.forms for form in swapped} == {bool(other)}
+    assert plan.forms
 
 
 @needs_source
