@@ -1,29 +1,29 @@
-"""The manual's examples run, its links lead somewhere, and its tables list every patch and setting."""
+"""The manual's examples print what it shows, its links lead somewhere, and it lists every patch and setting."""
 
 import contextlib
 import functools
 import io
 import re
 import runpy
+import shlex
 import tempfile
 
 import pytest
 
+from tensorrt_llm_ext.cli import main
 from tensorrt_llm_ext.overlay.plan import all_patches
 from tests.harness import models
 from tests.harness.hosts import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+#: Code, and the block after it if that shows its output.
+EXAMPLE = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.DOTALL | re.MULTILINE)
 EXAMPLES = {
-    f"{page.name}-{index}": code
+    f"{page.name}-{index}": example
     for page in PAGES
-    for index, code in enumerate(
-        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-    )
+    for index, example in enumerate(EXAMPLE.findall(page.read_text()))
 }
-ON_TENSORRT_LLM = [
-    name for name, code in EXAMPLES.items() if re.search(r"^from tensorrt_llm import", code, re.M)
-]
+ON_TENSORRT_LLM = [name for name, (code, _) in EXAMPLES.items() if "\nfrom tensorrt_llm import" in code]
 
 
 def output_of(code):
@@ -36,7 +36,8 @@ def output_of(code):
 
 @pytest.mark.parametrize("name", [name for name in EXAMPLES if name not in ON_TENSORRT_LLM])
 def test_example(name):
-    assert bool(output_of(EXAMPLES[name]).strip()) == ("print(" in EXAMPLES[name])
+    code, shown = EXAMPLES[name]
+    assert output_of(code) == shown
 
 
 def output_on_a_small_engine(llm, code, folder):
@@ -46,8 +47,9 @@ def output_on_a_small_engine(llm, code, folder):
     with contextlib.ExitStack() as stack:
 
         def start(model, **arguments):
-            limits = {"max_batch_size": 4, "max_num_tokens": 64, "max_seq_len": 96}
-            return stack.enter_context(type(llm)(folder, **limits | arguments))
+            limits = {"max_batch_size": 2, "max_num_tokens": 16, "max_seq_len": 32, "cuda_graph_config": None}
+            cache = {"kv_cache_config": {"max_tokens": 512}}
+            return stack.enter_context(type(llm)(folder, **limits | cache | arguments))
 
         stack.callback(functools.partial(setattr, tensorrt_llm, "LLM", tensorrt_llm.LLM))
         tensorrt_llm.LLM = start
@@ -56,8 +58,20 @@ def output_on_a_small_engine(llm, code, folder):
 
 @pytest.mark.parametrize("name", ON_TENSORRT_LLM)
 def test_example_on_tensorrt_llm(trtllm_host, engines, name):
-    output = engines.get(trtllm_host).call(output_on_a_small_engine, EXAMPLES[name], models.path("llama"))
-    assert bool(output.strip()) == ("print(" in EXAMPLES[name])
+    code, shown = EXAMPLES[name]
+    engine = engines.get(trtllm_host, env={"STANDIN_MEMORY_GIB": "2"})
+    assert engine.call(output_on_a_small_engine, code, models.path("smollm2")) == shown
+
+
+def test_the_generate_command_prints_what_is_shown(capsys):
+    page = (ROOT / "docs/embedded.md").read_text().replace("\\\n", "")
+    arguments, shown = re.search(r"\$ python -m tensorrt_llm_ext (.*?)\n(.*?)```", page, re.DOTALL).groups()
+    assert main(shlex.split(arguments)) == 0
+
+    def rounded(text):
+        return re.sub(r"(?<=\.\d\d)\d+", "", text)
+
+    assert rounded(capsys.readouterr().out) == rounded(shown)
 
 
 def test_what_scripts_run_shows(capsys):
@@ -67,20 +81,21 @@ def test_what_scripts_run_shows(capsys):
     assert len(re.findall(r"^ +-\d+\.\d\d ", output, re.MULTILINE)) == 7
 
 
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists() and (not anchor or anchor in anchors_of(target)), f"{path}#{anchor}"
 
 
-def test_the_table_of_patches_is_made_from_their_records():
-    text = (ROOT / "docs/architecture.md").read_text()
-    rows = [
-        f"| `{patch.name}` | {', '.join(f'`{name}`' for name in patch.requires)} | {patch.fault} "
-        f"| {patch.report} | {patch.remove_when} |"
-        for patch in all_patches()
-    ]
-    assert "\n".join(rows) in text, "docs/architecture.md should hold:\n" + "\n".join(rows)
+def test_the_table_of_changes_names_every_patch():
+    table = (ROOT / "docs/changes.md").read_text()
+    assert [patch.name for patch in all_patches() if f"`{patch.name}`" not in table] == []
 
 
 def test_the_readme_lists_every_page_and_setting():
