@@ -94,15 +94,15 @@ def test_links_lead_to_files_and_headings(page):
 
 
 def test_the_table_of_changes_names_every_patch():
-    table = (ROOT / "docs/changes.md").read_text()
+    table = PAGES[0].read_text().partition("## What the import changes")[2]
     assert [patch.name for patch in all_patches() if f"`{patch.name}`" not in table] == []
 
 
-def test_the_readme_lists_every_page_and_setting():
-    readme = PAGES[0].read_text()
+def test_every_page_and_setting_is_listed():
+    readme, settings = PAGES[0].read_text(), (ROOT / "docs/operating.md").read_text()
     source = "".join(path.read_text() for path in ROOT.glob("tensorrt_llm_ext/**/*.py"))
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
     of_scripts = {"TLLM_EXT_PYTHON", "TLLM_EXT_TEST_DEADLINE"}
     assert [
-        name for name in set(re.findall(r"TLLM_EXT_[A-Z_]+", source)) - of_scripts if name not in readme
+        name for name in set(re.findall(r"TLLM_EXT_[A-Z_]+", source)) - of_scripts if name not in settings
     ] == []
