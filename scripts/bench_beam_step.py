@@ -1,6 +1,6 @@
 """Times one whole beam step on a GPU, beside upstream's `beam_search_sampling_batch`.
 
-    python scripts/bench_beam_step.py [--generated 16] [--plot docs/beam-step.svg]
+    python scripts/bench_beam_step.py [--generated 16]
 
 Ours is `BeamSearcher.step`, with its Python and its news on the host. Each figure is the median wall time
 from an idle GPU to an idle GPU, over inputs that rotate through several times the L2 cache.
@@ -113,34 +113,9 @@ def time_upstream(batch, width, inputs, generated):
     return wall_us(lambda: beam_search_sampling_batch(next(inputs), beam_search_args=metadata, **settings))
 
 
-def plot(rows, path):
-    import matplotlib.pyplot as plt
-
-    plt.rcParams["svg.fonttype"] = "none"
-    figure, axes = plt.subplots(figsize=(7.5, 3.6), layout="constrained")
-    series = {
-        "upstream": "TensorRT-LLM 1.3.0rc3",
-        "ours": "tensorrt_llm_ext",
-        "floor": "reading the logits once",
-    }
-    for index, ((key, label), color) in enumerate(zip(series.items(), ("C1", "C0", "0.7"), strict=True)):
-        places = [place + (index - 1) * 0.28 for place in range(len(rows))]
-        bars = axes.barh(places, [row[key] for row in rows.values()], 0.28, label=label, color=color)
-        axes.bar_label(bars, fmt=lambda value: f"{value:,.{int(value < 1)}f}", padding=3, fontsize=8)
-    axes.set_yticks(range(len(rows)), rows)
-    axes.invert_yaxis()
-    axes.set(
-        xlabel=f"µs per beam step on an {torch.cuda.get_device_name()}", ylabel="batch × width × vocabulary"
-    )
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
-    figure.savefig(path, metadata={"Date": None})
-
-
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--generated", type=int, default=16, help="tokens before the first timed step")
-    parser.add_argument("--plot", help="writes an SVG; needs matplotlib")
     args = parser.parse_args(argv)
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA GPU.")
@@ -148,7 +123,6 @@ def main(argv=None):
     bandwidth = read_bandwidth()
     print(f"{torch.cuda.get_device_name()}, {bandwidth / 1e6:.2f} TB/s, {args.generated} tokens")
     print("| shape | upstream, µs | ours | speed-up | floor | ours / floor | skewed logits | changed batch |")
-    rows = {}
     with torch.inference_mode():
         for batch, width, vocab in SHAPES + WIDE_SHAPES:
             inputs = rotating_logits(batch * width, vocab)
@@ -158,13 +132,10 @@ def main(argv=None):
             skewed = time_ours(batch, width, rotating_logits(batch * width, vocab, skew=2.0), args.generated)
             floor = batch * width * vocab * 4 / bandwidth
             name = f"{batch} × {width:,} × {vocab:,}"
-            rows[name] = {"upstream": upstream, "ours": ours, "floor": floor}
             print(
                 f"| {name} | {upstream:,.0f} | {ours:.0f} | {upstream / ours:.1f}× | {floor:.1f} "
                 f"| {ours / floor:.2f} | {skewed:.0f} | {changing:.0f} |"
             )
-    if args.plot:
-        plot(dict(itertools.islice(rows.items(), len(SHAPES))), args.plot)
 
 
 if __name__ == "__main__":
