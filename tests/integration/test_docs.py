@@ -1,4 +1,4 @@
-"""The manual's examples print what it shows, its links lead somewhere, and it lists every patch and setting."""
+"""The manual's examples print what it shows, its links work, and it lists every patch and setting."""
 
 import contextlib
 import functools
