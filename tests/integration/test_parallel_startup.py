@@ -100,11 +100,14 @@ import os
 import tensorrt_llm_ext
 from tensorrt_llm import LLM, SamplingParams
 
-try:
-    LLM({model!r}, **{arguments!r})
-except RuntimeError as error:
-    print("refused:", error)
-os.remove("hidden/tensorrt_llm_ext.py")
+if os.path.exists("hidden/tensorrt_llm_ext.py"):
+    try:
+        LLM({model!r}, **{arguments!r})
+    except RuntimeError as error:
+        print("refused:", error)
+    os.remove("hidden/tensorrt_llm_ext.py")
+    if {one_llm_a_launch}:
+        raise SystemExit
 with LLM({model!r}, **{arguments!r}) as llm:
     results = llm.generate({prompts!r}, [SamplingParams(**fields) for fields in {fields!r}])
     print("tokens:", [[output.token_ids for output in result.outputs] for result in results])
@@ -120,7 +123,10 @@ def test_upstreams_launcher_with_a_rank_that_lacks_the_overlay_at_first(trtllm_h
         launcher = f"bash {hosts.source_root()}/tensorrt_llm/llmapi/trtllm-llmapi-launch"
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/tensorrt_llm_ext.py").write_text("raise ModuleNotFoundError('not on this node')")
+    # The launcher takes one connection, so a second LLM needs the first one's client.
+    one_llm_a_launch = not tree.has(trtllm_host, "llmapi.mpi_session:RemoteMpiCommSessionClient.__new__")
     script = USER_SCRIPT.format(
+        one_llm_a_launch=one_llm_a_launch,
         model=models.path("llama"),
         arguments=DEFAULTS | ranks | QUICK | {"kv_cache_config": DEFAULT_CACHE},
         prompts=[request.prompt for request in MIXED],
@@ -130,8 +136,11 @@ def test_upstreams_launcher_with_a_rank_that_lacks_the_overlay_at_first(trtllm_h
     shell = f"""cd {tmp_path}
         [ "$OMPI_COMM_WORLD_RANK" = 0 ] || export PYTHONPATH=$PWD/hidden:$PYTHONPATH
         exec {launcher} {sys.executable} user.py"""
-    code, output = run(trtllm_host, ["sh", "-c", shell], ranks=2)
-    assert code == 0, output
+    codes, outputs = zip(
+        *(run(trtllm_host, ["sh", "-c", shell], ranks=2) for _ in range(1 + one_llm_a_launch)), strict=True
+    )
+    output = "".join(outputs)
+    assert not any(codes), output
     refusal = output.partition("refused:")[2].partition("Install the same")[0]
     assert "rank 1 on" in refusal and "not on this node" in refusal and "rank 0" not in refusal, output
     assert f"tokens: {[oracle.expected_tokens('llama', request) for request in MIXED]}" in output
