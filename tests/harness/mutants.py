@@ -69,7 +69,8 @@ CHANGES_OF_MEANING = {
     "one_too_few_in_high_slots": Mutant(
         ENGINE, INPUTS, _CACHED, "{} - ((request.py_seq_slot or 0) >= self.get_max_num_sequences())"
     ),
-    # Slots
+    # Slots. A row has its request's slot, and only its `py_batch_idx` leads to its own token.
+    "slot_by_its_other_name": Mutant(ENGINE, INPUTS, _SLOT, "request.py_seq_slot", arguments=_SPAWNED),
     "slots_wrap_round": Mutant(
         ENGINE, INPUTS, _SLOT, "{} % self.get_max_num_sequences()", arguments=_SPAWNED
     ),
@@ -129,7 +130,7 @@ HARMLESS = {
         LOOP, "shutdown", "logger.error", "logger.warning('hung')", whole=True,
         arguments=_SPAWNED | {"orchestrator_type": "rpc"},
     ),
-    "slot_by_its_other_name": Mutant(ENGINE, INPUTS, _SLOT, "request.py_seq_slot"),
+    "slot_made_an_int": Mutant(ENGINE, INPUTS, _SLOT, "int({})"),
     "ring_sends_a_copy": Mutant(*_RING, "__import__('copy').copy({})", arguments=_PP2),
 }
 # fmt: on

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.skipif(
     not hosts.present(["source"]) or hosts.before_1_3(), reason="needs the source of 1.3"
 )
 
-SAMPLE = ("slots_wrap_round", "tables_sent_again", "slot_by_its_other_name")
+SAMPLE = ("slot_by_its_other_name", "tables_sent_again", "slot_made_an_int")
 SMALL = {"max_beam_width": 4, "max_batch_size": 4, "max_num_tokens": 96, "max_seq_len": 64}
 SMALL |= {"sampler_type": "TorchSampler", "cuda_graph_config": {"batch_sizes": [1, 2]}}
 MIXED = [
