@@ -74,7 +74,8 @@ if TYPE_CHECKING:
 
 _BACKEND = "_torch.attention_backend.trtllm:TrtllmAttention"
 _RUNNER = f"{PYEXECUTOR}.cuda_graph_runner:CUDAGraphRunner"
-NEEDS = (
+# Not the module's `NEEDS`, which would bind every patch that names the engine's state.
+_LAYERS = (
     Site(
         f"{_BACKEND}.forward",
         ("q", "k", "v", "metadata"),
@@ -100,7 +101,7 @@ _FIXED_ANGLES = (0, 1, 4, 5)
 _OUTPUT_SCALES = ("out_scale", "out_scale_sf")
 
 #: Stands for the engine's warm-up, which it is given, and may run more than once.
-WARMING_UP: Hook[Callable[[ModelEngine, Callable[[], None]], None]] = Hook()
+WARMING_UP: Hook[Callable[[ModelEngine, Callable[[], None]], None]] = Hook(needs=_LAYERS)
 
 
 @wraps(Site(f"{ENGINE}.warmup", ("resource_manager",)), WARMING_UP)

@@ -6,6 +6,7 @@ import io
 import re
 import runpy
 import shlex
+import sys
 import tempfile
 
 import pytest
@@ -49,7 +50,8 @@ def output_on_a_small_engine(llm, code, folder):
         def start(model, **arguments):
             limits = {"max_batch_size": 2, "max_num_tokens": 16, "max_seq_len": 32, "cuda_graph_config": None}
             cache = {"kv_cache_config": {"max_tokens": 512}}
-            return stack.enter_context(type(llm)(folder, **limits | cache | arguments))
+            with contextlib.redirect_stdout(sys.stderr):  # TensorRT-LLM prints as it loads
+                return stack.enter_context(type(llm)(folder, **limits | cache | arguments))
 
         stack.callback(functools.partial(setattr, tensorrt_llm, "LLM", tensorrt_llm.LLM))
         tensorrt_llm.LLM = start
@@ -102,7 +104,7 @@ def test_every_page_and_setting_is_listed():
     readme, settings = PAGES[0].read_text(), (ROOT / "docs/operating.md").read_text()
     source = "".join(path.read_text() for path in ROOT.glob("tensorrt_llm_ext/**/*.py"))
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    of_scripts = {"TLLM_EXT_PYTHON", "TLLM_EXT_TEST_DEADLINE"}
+    internal = {"TLLM_EXT_PYTHON", "TLLM_EXT_TEST_DEADLINE", "TLLM_EXT_WITHDRAWN"}
     assert [
-        name for name in set(re.findall(r"TLLM_EXT_[A-Z_]+", source)) - of_scripts if name not in settings
+        name for name in set(re.findall(r"TLLM_EXT_[A-Z_]+", source)) - internal if name not in settings
     ] == []

@@ -219,3 +219,10 @@ def test_widths_are_not_mixed_where_the_refusals_that_guard_them_are_unsupported
 def test_a_renamed_local_does_not_hide_the_pipeline_fault(copy):
     copy.rename("finished_ctx_reqs", "last_chunks")
     assert status(copy, untested=True)["pipeline_reuse"].state is not State.NOT_NEEDED
+
+
+def test_only_shared_prompt_needs_the_attention_layers_that_later_versions_lack():
+    def needs_them(patch):
+        return any("TrtllmAttentionWrapper" in site.target for site in needs_of(patch.name).fixed)
+
+    assert [patch.name for patch in all_patches() if needs_them(patch)] == ["shared_prompt"]
