@@ -14,7 +14,7 @@ from .telemetry import warn_once
 
 _PREFIX = "TLLM_EXT_"
 _FLAGS = ("TLLM_EXT_STRICT", "TLLM_EXT_UNTESTED", "TLLM_EXT_CHECK", "TLLM_EXT_SELF_CHECK")
-#: Accepted, and without effect here: two that widths once needed, and two of the project's own scripts.
+#: Accepted without a warning: two that no longer do anything, and two that only the project's scripts read.
 _IGNORED = ("TLLM_EXT_GRAPH_WIDTHS", "TLLM_EXT_RIDE_WIDTHS", "TLLM_EXT_PYTHON", "TLLM_EXT_TEST_DEADLINE")
 COMPILE_SECONDS = "TLLM_EXT_COMPILE_SECONDS"
 _START_SECONDS = "TLLM_EXT_START_SECONDS"
@@ -64,7 +64,11 @@ def read() -> Settings:
     names = {name.strip() for name in os.environ.get("TLLM_EXT_DISABLE", "").split(",")} - {""}
     strict, untested, check, self_check = map(_flag, _FLAGS)
     return Settings(
-        *(frozenset(names), strict, untested, check, _seconds(COMPILE_SECONDS, Settings.compile_seconds)),
+        disable=frozenset(names),
+        strict=strict,
+        untested=untested,
+        check=check,
+        compile_seconds=_seconds(COMPILE_SECONDS, Settings.compile_seconds),
         self_check=self_check,
         start_seconds=_seconds(_START_SECONDS, Settings.start_seconds),
         withdrawal=Withdrawal(*json.loads(text)) if (text := variables().get(_WITHDRAWN)) else None,

@@ -31,6 +31,12 @@ class Vocabulary:
             )
         return pieces
 
+    @functools.cached_property
+    def special_ids(self) -> frozenset[int]:
+        """The tokens that `skip_special_tokens` leaves out."""
+        added = self.tokenizer.added_tokens_decoder
+        return frozenset((*self.tokenizer.all_special_ids, *(i for i in added if added[i].special)))
+
     def starting_with(self, text: bytes) -> list[int]:
         ordered = self._ids_by_piece
         start = bisect.bisect_left(ordered, text, key=self.pieces.__getitem__)

@@ -63,6 +63,11 @@ def check_fields(params: Any) -> None:
     as_strings(params.additional_model_outputs, "additional_model_outputs")
 
 
+def check_integer(name: str, value: object, lowest: int) -> None:
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= lowest):
+        raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
+
+
 def as_int32(values: Any, name: str) -> array.array[int]:
     try:
         return array.array("i", list(values) if isinstance(values, Collection) else [None])  # type: ignore[list-item]

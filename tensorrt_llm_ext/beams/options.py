@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..telemetry import warn_once
-from .fields import as_int32, check_stop_token_count, checked_stop_strings, usable_temperature
+from .fields import as_int32, check_integer, check_stop_token_count, checked_stop_strings, usable_temperature
 
 #: Sampling fields that beam search ignores, with the values that count as unset.
 IGNORED_WITH_BEAMS = {
@@ -127,14 +127,13 @@ def check_logprob_counts(params: Any, vocab_size: int) -> None:
 
 
 def _check(params: Any) -> None:
+    """It can't rely on `check_fields`, whose patch may be switched off."""
     for name in ("length_penalty", "beam_search_diversity_rate", "temperature"):
         value = getattr(params, name)
         if value is not None and not (math.isfinite(value) and abs(value) < 1e30):
             raise ValueError(f"{name} must be a finite number, got {value}")
     for name, lowest in (("n", 1), ("early_stopping", 0), ("logprobs", 0)):
-        value = getattr(params, name)
-        if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= lowest):
-            raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
+        check_integer(name, getattr(params, name), lowest)
     if not isinstance(params.min_tokens or 0, numbers.Integral):
         raise ValueError(f"min_tokens must be an integer, got {params.min_tokens!r}")
     check_stop_token_count(len(params.stop_token_ids or ()))

@@ -116,8 +116,8 @@ class Search:
             text.append(token)
         return text.decided()
 
-    def prefix(self, length: int, start: int = 0) -> BeamOutput:
-        """For streaming: tokens `start:length` of those that are settled, with the score up to `length`.
+    def prefix(self, length: int) -> BeamOutput:
+        """For streaming: the first `length` of the settled tokens.
 
         Each position's log-probabilities are worked out once, and must not be changed.
         """
@@ -125,9 +125,9 @@ class Search:
         if self.options.logprobs is not None:
             known = self._shared_logprobs
             known += [self._position(path, step) for step in range(len(known), length)]
-            logprobs = known[start:length]
+            logprobs = known[:length]
         total = path.totals[length - 1] if length else 0.0
-        return BeamOutput(path.tokens[start:length], path.sources[start:length], total, logprobs, Ending.NONE)
+        return BeamOutput(path.tokens[:length], path.sources[:length], total, logprobs, Ending.NONE)
 
     def _output(self, hypothesis: Hypothesis, path: Path) -> BeamOutput:
         logprobs = None

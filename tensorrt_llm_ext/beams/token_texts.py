@@ -15,9 +15,7 @@ class TokenTexts:
     def __init__(self, vocabulary: Vocabulary) -> None:
         tokenizer = vocabulary.tokenizer
         self.pieces = pieces = vocabulary.pieces
-        added = tokenizer.added_tokens_decoder
-        #: The tokens that `skip_special_tokens` leaves out.
-        self.special = {*tokenizer.all_special_ids, *(token for token in added if added[token].special)}
+        self.special = vocabulary.special_ids
         word = next(
             (token for token, piece in enumerate(pieces) if piece[:1] == b" " and piece[1:].isalpha()), None
         )

@@ -1,4 +1,4 @@
-"""The command line. Each module here with a docstring, `add_arguments(parser)` and `run(args)` is a command.
+"""The command line. A command is a module with a docstring, `add_arguments(parser)` and `run(args)`.
 
 A command imports torch and the like only inside `run`, so that `--help` is quick and needs no extra.
 `run` returns the exit status, and reports the user's mistakes as `ValueError` or `OSError`.
@@ -8,17 +8,17 @@ A module that sets `TAKES_REST = True` finds its undeclared arguments, `--help` 
 from __future__ import annotations
 
 import argparse
-import importlib
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 from types import ModuleType
 from typing import NoReturn
 
 from .. import __version__, extras
+from . import generate, serve, status, verify
 
 _PROGRAM = "tensorrt_llm_ext"
+_COMMANDS = {"generate": generate, "serve": serve, "status": status, "verify": verify}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -27,11 +27,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    command, args = _parse(sys.argv[1:] if argv is None else argv, _commands())
+    command, args = _parse(sys.argv[1:] if argv is None else argv)
     try:
-        status = command.run(args)
+        exit_status = command.run(args)
         sys.stdout.flush()
-        return status
+        return exit_status
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has had enough
@@ -43,19 +43,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(str(error))
 
 
-def _commands() -> dict[str, ModuleType]:
-    modules = {
-        found.name: importlib.import_module(f"{__name__}.{found.name}")
-        for found in pkgutil.iter_modules(__path__)
-    }
-    return {name: module for name, module in modules.items() if hasattr(module, "add_arguments")}
-
-
-def _parse(argv: Sequence[str], commands: dict[str, ModuleType]) -> tuple[ModuleType, argparse.Namespace]:
+def _parse(argv: Sequence[str]) -> tuple[ModuleType, argparse.Namespace]:
     parser = _Parser(prog=f"python -m {_PROGRAM}", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=__version__)
     subparsers = parser.add_subparsers(dest="command", title="commands", metavar="COMMAND")
-    for name, module in commands.items():
+    for name, module in _COMMANDS.items():
         description = (module.__doc__ or "").strip()
         subparser = subparsers.add_parser(
             name,
@@ -68,8 +60,8 @@ def _parse(argv: Sequence[str], commands: dict[str, ModuleType]) -> tuple[Module
         module.add_arguments(subparser)
     args, rest = parser.parse_known_args(argv)
     if args.command is None:
-        parser.error(f"give a command: {', '.join(commands)}")
-    if getattr(commands[args.command], "TAKES_REST", False):
+        parser.error(f"give a command: {', '.join(_COMMANDS)}")
+    if getattr(_COMMANDS[args.command], "TAKES_REST", False):
         args.rest = rest
     elif rest:  # an unknown flag, or positional arguments on both sides of a flag
         own = [*argv]
@@ -77,7 +69,7 @@ def _parse(argv: Sequence[str], commands: dict[str, ModuleType]) -> tuple[Module
         args = subparsers.choices[args.command].parse_intermixed_args(
             own, argparse.Namespace(command=args.command)
         )
-    return commands[args.command], args
+    return _COMMANDS[args.command], args
 
 
 def _fail(message: str) -> int:

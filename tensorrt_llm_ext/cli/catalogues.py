@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from .files import _read_npy, _read_text, read_choices
+from .files import read_choices, read_npy, read_text
 
 
 def read_catalogue(source: str) -> list[str] | list[str | list[int]]:
@@ -18,7 +18,7 @@ def read_catalogue(source: str) -> list[str] | list[str | list[int]]:
     path, field = (source, "") if os.path.exists(source) or ":" not in source else source.rsplit(":", 1)
     suffix = Path(path).suffix.lower()
     if suffix == ".npy":
-        rows = _read_npy(path).tolist()
+        rows = read_npy(path).tolist()
     elif suffix in (".csv", ".tsv"):
         rows = _read_table(path, field)
     elif suffix in (".json", ".jsonl", ".ndjson"):
@@ -37,7 +37,7 @@ def read_catalogue(source: str) -> list[str] | list[str | list[int]]:
 
 def _read_table(path: str, field: str) -> list[object]:
     """The first line that isn't blank names the columns."""
-    text, is_tsv = _read_text(path).lstrip("\n"), path.lower().endswith(".tsv")
+    text, is_tsv = read_text(path).lstrip("\n"), path.lower().endswith(".tsv")
     csv.field_size_limit(sys.maxsize)  # another column may hold whole documents
     headers = {
         delimiter: [
@@ -67,7 +67,7 @@ def _rows(text: str, delimiter: str, strict: bool) -> Iterator[list[str]]:
 
 def _read_json(path: str, may_be_whole: bool) -> object:
     """A file named .json often holds a value on each line."""
-    text, rows = _read_text(path), []
+    text, rows = read_text(path), []
     try:
         if may_be_whole:
             return json.loads(text)

@@ -1,4 +1,4 @@
-"""Reads the files that `generate` is given."""
+"""Reads the files that the commands are given."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 def read_choices(path: str) -> list[str]:
     """One choice a line. Blank lines, and spaces round a choice, don't count."""
-    choices = [choice for line in _read_text(path).split("\n") if (choice := line.strip())]
+    choices = [choice for line in read_text(path).split("\n") if (choice := line.strip())]
     if not choices:
         raise ValueError(f"{path} holds no choices: write one on each line")
     return list(dict.fromkeys(choices))
@@ -37,11 +37,11 @@ def read_embeddings(source: str) -> Any:
         raise ValueError(
             f"{path} must be a .safetensors or .npy file; a pickle can run code, and is never read"
         )
-    rows = _read_npy(path) if suffix == ".npy" else _read_safetensors(path, name)
+    rows = read_npy(path) if suffix == ".npy" else _read_safetensors(path, name)
     return rows[0] if rows.ndim == 3 and len(rows) == 1 else rows
 
 
-def _read_text(path: str) -> str:
+def read_text(path: str) -> str:
     try:
         text = Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -51,7 +51,7 @@ def _read_text(path: str) -> str:
     return text.replace("\n\ufeff", "\n")  # files that were joined have a byte order mark each
 
 
-def _read_npy(path: str) -> Any:
+def read_npy(path: str) -> Any:
     from numpy.lib.format import read_array
 
     with open(path, "rb") as file:

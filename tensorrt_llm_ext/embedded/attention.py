@@ -110,9 +110,7 @@ class Kernels:
 
                 if not (shape := AttentionShape(*layer)).why_unsupported():
                     self._by_shape[layer] = kernel = SharedPromptAttention(shape, 2 * rows, query.device)
-            except (
-                Exception
-            ) as error:  # Triton's compiler, its C compiler and its driver each raise their own
+            except Exception as error:  # Triton's compilers and its driver each raise their own
                 warn_once(f"Beams attend through torch, because the Triton kernel failed: {error!r}")
         return kernel
 

@@ -89,8 +89,7 @@ class Engine:
         searches: dict[int, dict[BeamJob, int]] = defaultdict(dict)
         for job, row in first_rows.items():
             if job.request.params.return_generation_logits:  # with the processors' edits, as upstream's are
-                rows = logits[row : row + (job.width if job.steps else 1)]
-                job.step_logits.append(rows.to("cpu", copy=True))
+                job.step_logits.append(logits[row : row + job.logit_rows].to("cpu", copy=True))
             if isinstance(job, SingleJob) and not job.failure:
                 singles[job] = row
             elif isinstance(job, BeamJob) and not job.failure:
@@ -103,16 +102,15 @@ class Engine:
     def _step_singles(self, logits: Tensor, rows: dict[SingleJob, int]) -> None:
         if rows:
             best = logits[list(rows.values())].max(dim=1)
-            for (job, row), *top in zip(
-                rows.items(), best.values.tolist(), best.indices.tolist(), strict=True
-            ):
-                job.step(logits[row], *top)
+            maxima, tokens = best.values.tolist(), best.indices.tolist()
+            for (job, row), highest, likeliest in zip(rows.items(), maxima, tokens, strict=True):
+                job.step(logits[row], highest, likeliest)
 
     def _step_beams(self, logits: Tensor, rows: dict[BeamJob, int], searcher: BeamSearcher) -> None:
         for job, row in rows.items():
             options = job.search.options
             if job.chain and job.chain.runs_user_code and options.normalize and options.temperature < 1:
-                own = logits[row : row + (job.width if job.steps else 1)]
+                own = logits[row : row + job.logit_rows]
                 own.copy_(within_range(own))
         news = searcher.step(logits, [Entry(job.search, job.slot, row) for job, row in rows.items()])
         if logits.is_cuda:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..beams.news import Ending
 from ..beams.options import search_options
-from ..beams.search import BeamOutput, Search
+from ..beams.search import BeamOutput, Position, Search
 from ..beams.stop_strings import StopStrings, Text
 from ..processors.chain import Chain
 from ..processors.plan import Plan
@@ -59,6 +59,11 @@ class Job(abc.ABC):
     @property
     def prompt_left(self) -> int:
         return len(self.request.prompt) - self.prefilled
+
+    @property
+    def logit_rows(self) -> int:
+        """Those that its next token is chosen from: one after the prompt, and then one for each beam."""
+        return self.width if self.steps else 1
 
     @property
     def keeps_context_logits(self) -> bool:
@@ -161,7 +166,7 @@ class SingleJob(Job):
         self._scored = is_scored(params)
         self._stop_tokens, self._text = stop_tokens, None if matcher is None else Text(matcher)
         self._tokens: list[int] = []
-        self._positions: list[sampling.Position] = []
+        self._positions: list[Position] = []
         #: The score of no tokens, of the first, of the first two, and so on.
         self._totals = [0.0]
         self._ending = Ending.NONE

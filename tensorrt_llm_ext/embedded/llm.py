@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..beams.fields import as_strings, check_logprob_total
+from ..beams.fields import as_strings, check_integer, check_logprob_total
 from ..beams.options import beam_width, check_logprob_counts
 from ..processors.plan import make_plan
 from ..prompts import checks
@@ -25,7 +25,7 @@ from .engine import Engine
 from .jobs import BeamJob, Job, Request, samples
 from .limits import Limits, cache_tokens
 from .model import Model
-from .params import KvCacheConfig, SamplingParams, check_integer, for_request
+from .params import KvCacheConfig, SamplingParams, for_request
 from .results import RequestError, RequestOutput
 
 #: TensorRT-LLM's settings that choose among implementations, of which this host has one.
@@ -184,7 +184,7 @@ class LLM:
                 raise ValueError(
                     f"A prompt dict takes prompt, prompt_token_ids or prompt_embeds, got {given}"
                 )
-            prompt = prompt[max(given)]  # the ids win
+            prompt = prompt["prompt_token_ids" if "prompt_token_ids" in given else "prompt"]
         if isinstance(prompt, str):
             if self.tokenizer is None:
                 raise ValueError("The prompt is text, but this LLM has no tokenizer: give token ids")

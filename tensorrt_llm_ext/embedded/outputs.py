@@ -9,11 +9,10 @@ import torch
 
 from ..beams.growing_text import GrowingText
 from ..beams.news import Ending
-from ..beams.search import BeamOutput
+from ..beams.search import BeamOutput, Position
 from ..beams.stop_strings import cut_at_stop
 from .jobs import Job
 from .params import is_scored, stop_strings
-from .sampling import Position
 
 _FINISH_REASONS = {
     Ending.TOKEN: "stop",

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import math
 import numbers
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ..beams.fields import LISTS_OF_INTEGERS, as_strings, check_fields
+from ..beams.fields import LISTS_OF_INTEGERS, as_strings, check_fields, check_integer
 from ..beams.options import beam_width
 from ..telemetry import warn_once
 
@@ -168,23 +167,21 @@ def for_request(params: SamplingParams, end_ids: list[int]) -> SamplingParams:
         raise TypeError(f"sampling_params must be a {__package__}.SamplingParams, got {type(params)}")
     check_fields(params)
     check_integer("max_tokens", params.max_tokens, 1)
-    lists = {name: list(given) for name in LISTS_OF_INTEGERS if (given := getattr(params, name)) is not None}
-    params = copy.copy(params)
-    for name, value in (*lists.items(), ("skip_special_tokens", bool(params.skip_special_tokens))):
-        setattr(params, name, value)
-    stop_ids = params.stop_token_ids or []
+    lists: dict[str, Any] = {
+        name: list(given) for name in LISTS_OF_INTEGERS if (given := getattr(params, name)) is not None
+    }
+    stop_ids = lists.setdefault("stop_token_ids", [])
     check_integer("each of stop_token_ids", min(stop_ids, default=0), 0)
     end_id = params.end_id
     if end_id is None and end_ids:
         end_id, *others = end_ids
         stop_ids += others
+    skips = bool(params.skip_special_tokens)
+    params = dataclasses.replace(
+        params, end_id=end_id, stop=stop_strings(params), skip_special_tokens=skips, **lists
+    )
     _warn_of_unused(params)
-    return dataclasses.replace(params, end_id=end_id, stop_token_ids=stop_ids, stop=stop_strings(params))
-
-
-def check_integer(name: str, value: Any, lowest: int) -> None:
-    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= lowest):
-        raise ValueError(f"{name} must be an integer of at least {lowest}, got {value!r}")
+    return params
 
 
 def _check_float(name: str, value: Any, highest: float) -> None:

@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from ..beams.fields import usable_temperature
+from ..beams.search import Position
 from .params import SamplingParams
-
-#: {token: (log-probability, rank)}, with the chosen token first.
-Position = dict[int, tuple[float, int | None]]
 
 
 def generator(seed: int | None, index: int) -> np.random.Generator:

@@ -106,6 +106,10 @@ def may_end(position: Position) -> bool:
     return sum(automaton.ends.item(state) for automaton, state in position) > 0
 
 
+def is_table(transitions: object) -> bool:
+    return isinstance(transitions, Mapping) and all(isinstance(e, Mapping) for e in transitions.values())
+
+
 class StateMachine(Recipe):
     """Follows `{state: {token id: next state}}` from `start`, by default the table's first state.
 
@@ -120,9 +124,7 @@ class StateMachine(Recipe):
         start: Hashable | None = None,
         accept: Iterable[Hashable] | None = None,
     ) -> None:
-        if not isinstance(transitions, Mapping) or not all(
-            isinstance(e, Mapping) for e in transitions.values()
-        ):
+        if not is_table(transitions):
             raise TypeError("StateMachine's transitions must be {state: {token id: next state}}")
         if not transitions:
             raise ValueError("StateMachine needs at least one state")

@@ -12,7 +12,7 @@ from .automata import Automaton, follow
 from .catalogue import Entries, trie
 from .edits import Edits
 from .rule import Context, Move, Recipe, Rule, Scores
-from .token_ids import check_in_vocabulary, encode, texts_and_sequences
+from .token_ids import check_in_vocabulary, encode, in_vocabulary, texts_and_sequences
 
 #: A step costs a beam as much as the phrases that it is in the middle of, which is at most their length.
 _MAX_PHRASE_TOKENS = 64
@@ -79,7 +79,7 @@ class _Boosting(Rule):
         self._matches: list[list[_Match]] = [[]]
         self._steps_left = context._max_tokens or np.inf
         self._ends_text = np.zeros(context.vocab_size, dtype=bool)
-        self._ends_text[[token for token in context.ending_ids if token < context.vocab_size]] = True
+        self._ends_text[in_vocabulary(context.ending_ids, context)] = True
         #: [vocab]: the tokens that are a whole phrase, and those that begin a longer one.
         self._whole, self._begins = np.zeros((2, context.vocab_size), dtype=np.int8)
         edges = phrases.edges(0)

@@ -15,6 +15,7 @@ from ..transfer import upload
 from .edits import Edits
 from .protocol import write_back
 from .rule import Context, History, Move, Recipe, Rule, Scores
+from .token_ids import in_vocabulary
 
 
 class UpstreamCallable(Recipe):
@@ -105,8 +106,7 @@ class _TransformersCall(_WholeRequest):
         self._processors = [copy.copy(processor) for processor in processors]
         # These processors index the scores by id, so embedded positions are left out, as `generate` does
         # with `inputs_embeds`.
-        prompt = np.array(context.prompt_token_ids, dtype=np.int64)
-        self._prompt = upload(prompt[prompt < context.vocab_size], context.device)
+        self._prompt = upload(in_vocabulary(context.prompt_token_ids, context), context.device)
 
     def _call(self, scores: torch.Tensor, generated: np.ndarray) -> None:
         input_ids = torch.cat((self._prompt.expand(len(scores), -1), upload(generated, scores.device)), dim=1)

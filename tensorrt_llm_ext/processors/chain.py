@@ -13,6 +13,8 @@ from .edits import Edits
 from .plan import Plan
 from .rule import Context, Move, Recipe, Rule, RuleError, Scores
 
+_MINUS_INFINITY_BITS = -0x800000  # float32 -inf, read as int32
+
 
 class Chain:
     """A beam request's chain follows its `search`. At width 1 the host calls `append` after each step."""
@@ -127,6 +129,3 @@ class Chain:
                 f"at generated token {self.length + 1}: {error}"
             )
             logger.warning("Request %s: %s", self._request_id, self.failure, exc_info=error)
-
-
-_MINUS_INFINITY_BITS = -0x800000  # float32 -inf, read as int32

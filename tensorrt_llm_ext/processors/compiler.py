@@ -50,14 +50,14 @@ class Compiler:
     """Any thread may compile and load."""
 
     def __init__(self, tokenizer: Any) -> None:
-        pieces, end_id = list(Vocabulary(tokenizer).pieces), tokenizer.eos_token_id
+        vocabulary = Vocabulary(tokenizer)
+        pieces, end_id = vocabulary.pieces, tokenizer.eos_token_id
         if end_id is None:  # the libraries need one; the request's own takes its place in the masks
             pieces, end_id = [*pieces, b"<end>"], len(pieces)
-        added = {i: token for i, token in tokenizer.added_tokens_decoder.items() if i < len(pieces)}
-        special = {*tokenizer.all_special_ids, *(i for i, token in added.items() if token.special)}
+        added = frozenset(i for i in tokenizer.added_tokens_decoder if i < len(pieces))
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self.lexicon = Lexicon(
-            pieces, frozenset(added), frozenset(special), end_id, backend.to_str() if backend else None
+            pieces, added, vocabulary.special_ids, end_id, backend.to_str() if backend else None
         )
         self.masks = Masks()
         self._longest_token = max(map(len, pieces))

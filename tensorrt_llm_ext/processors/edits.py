@@ -26,7 +26,7 @@ _KEPT_WORDS = _CLEAR_BITS.reshape(256, 8).astype(np.uint32) - np.uint32(1)
 _BANNED_WORD = np.float32(_BANNED).view(np.uint32)
 
 
-def is_host_float32(logits: torch.Tensor) -> bool:
+def _is_host_float32(logits: torch.Tensor) -> bool:
     """A subclass may stand for a tensor that lives elsewhere."""
     return type(logits) is torch.Tensor and logits.is_cpu and logits.dtype is torch.float32
 
@@ -41,7 +41,7 @@ class Edits:
         #: [rows, vocab], contiguous. A rule that can't be batched edits its rows here directly.
         self.logits = logits
         self.vocab_size = logits.shape[1]
-        self._on_host = logits.numpy() if is_host_float32(logits) else None
+        self._on_host = logits.numpy() if _is_host_float32(logits) else None
         #: Whether a rule that can do without an upload is quicker with a kernel of its own.
         self.is_few = self._on_host is None and requests <= _KERNELS_PER_UPLOAD
         self._clear()
@@ -116,7 +116,7 @@ class Edits:
             if span := adjoining(rows):
                 self.view(span).fill_(_BANNED)
             else:
-                self.logits.index_fill_(0, self._row_index(rows), _BANNED)
+                self.logits.index_fill_(0, row_index(rows, self.logits.device), _BANNED)
             flat.scatter_(0, index, scores)
 
     def _flush_places_on_host(self, logits: np.ndarray) -> None:
@@ -165,16 +165,13 @@ class Edits:
         if span := adjoining(rows):
             self.view(span).masked_fill_(banned, _BANNED)
         else:
-            index = self._row_index(rows)
+            index = row_index(rows, self.logits.device)
             self.logits.index_copy_(
                 0, index, self.logits.index_select(0, index).masked_fill_(banned, _BANNED)
             )
 
-    def _joined(self, parts: list[np.ndarray] | tuple[np.ndarray, ...]) -> torch.Tensor:
+    def _joined(self, parts: Sequence[np.ndarray]) -> torch.Tensor:
         return upload(parts[0] if len(parts) == 1 else np.concatenate(parts), self.logits.device)
-
-    def _row_index(self, rows: tuple[range, ...]) -> torch.Tensor:
-        return row_index(rows, self.logits.device)
 
 
 @functools.cache
@@ -190,13 +187,13 @@ def _kernels(device: torch.device) -> EditKernels | None:
         return None
 
 
-def adjoining(spans: list[range] | tuple[range, ...]) -> range | None:
+def adjoining(spans: Sequence[range]) -> range | None:
     """The one range that `spans` make when each starts where the last one stops."""
-    for index in range(1, len(spans)):
-        if spans[index].start != spans[index - 1].stop:
+    for before, span in itertools.pairwise(spans):
+        if span.start != before.stop:
             return None
     return range(spans[0].start, spans[-1].stop)
 
 
-def row_index(spans: list[range] | tuple[range, ...], device: torch.device) -> torch.Tensor:
+def row_index(spans: Sequence[range], device: torch.device) -> torch.Tensor:
     return upload(np.array([row for span in spans for row in span], dtype=np.int64), device)

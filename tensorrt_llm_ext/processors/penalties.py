@@ -13,6 +13,7 @@ import torch
 from ..transfer import upload
 from .edits import Edits
 from .rule import Context, History, Move, Recipe, Rule, Scores
+from .token_ids import in_vocabulary
 from .tokens import MAX_SHIFT, Ban, Bias
 
 #: The fields that `penalties` reads.
@@ -83,12 +84,6 @@ def _integer(params: Any, name: str) -> int:
     return int(value or 0)
 
 
-def _real_tokens(token_ids: tuple[int, ...], context: Context) -> np.ndarray:
-    """Without the placeholders of embedded positions."""
-    ids = np.array(token_ids, dtype=np.int64)
-    return ids[ids < context.vocab_size]
-
-
 class EmbeddingBias(Bias):
     name = "embedding_bias"
     scores = Scores.LOG_PROBS
@@ -116,7 +111,7 @@ class _Repeating(Rule):
     def __init__(self, penalty: float, context: Context) -> None:
         self._penalty, self._steps = float(penalty), 0
         #: The distinct tokens that every beam has. Beams soon agree on their past, so few others are left.
-        self._shared = np.unique(_real_tokens(context.prompt_token_ids, context))
+        self._shared = np.unique(in_vocabulary(context.prompt_token_ids, context))
         self._shared_on_device: torch.Tensor | None = None
         self._own = History()
 
@@ -160,7 +155,7 @@ class _Counting(Rule):
 
     def __init__(self, recipe: Occurrence, context: Context) -> None:
         self._presence, self._frequency = np.float32(recipe.presence), np.float32(recipe.frequency)
-        prompt = _real_tokens(context.prompt_token_ids[recipe.ignored_prompt_length :], context)
+        prompt = in_vocabulary(context.prompt_token_ids[recipe.ignored_prompt_length :], context)
         #: [columns]: every token that any beam has held.
         self._tokens, counts = np.unique(prompt, return_counts=True)
         self._column = {token: column for column, token in enumerate(self._tokens.tolist())}
@@ -239,7 +234,7 @@ class MinTokens(Recipe):
 
     def bind(self, context: Context) -> Rule:
         rule = _NotEndingByChoice if self.gives_way else _NotEnding
-        return rule(self.count, _real_tokens(context.ending_ids, context))
+        return rule(self.count, in_vocabulary(context.ending_ids, context))
 
 
 class _NotEnding(Rule):

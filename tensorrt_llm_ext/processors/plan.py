@@ -44,19 +44,19 @@ def assemble(
 ) -> Plan | None:
     """Call it off the engine's loop: it loads the constraints."""
     shows_special_tokens = not (params.skip_special_tokens and params.detokenize)
-    ordered = in_order(own, fields, guided)
+    ordered = _in_order(own, fields, guided)
     last = max((index for index, recipe in enumerate(ordered) if not recipe.is_mild), default=0)
     recipes = tuple(
         recipe.loaded(tokenizer, shows_special_tokens, index == last) for index, recipe in enumerate(ordered)
     )
-    return Plan(recipes, *endings(params)) if recipes else None
+    return Plan(recipes, *_endings(params)) if recipes else None
 
 
 def listed(given: Any) -> list[Any]:
     return [] if given is None else list(given) if isinstance(given, (list, tuple)) else [given]
 
 
-def in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | None) -> tuple[Recipe, ...]:
+def _in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | None) -> tuple[Recipe, ...]:
     """The user's processors get raw logits and the guide has the last word, as upstream has it.
 
     The penalty fields come between them, but ahead of processors from `transformers`, as they do there.
@@ -71,7 +71,7 @@ def in_order(own: Sequence[Recipe], fields: Sequence[Recipe], guided: Recipe | N
     return (*(recipe for recipe, moved in zip(recipes, last, strict=True) if not moved), *filter(None, last))
 
 
-def endings(params: Any) -> tuple[int | None, tuple[int, ...]]:
+def _endings(params: Any) -> tuple[int | None, tuple[int, ...]]:
     """`Plan.end_id` and `Plan.ending_ids`."""
     has_end = params.end_id is not None and params.end_id >= 0
     tokens = [*([params.end_id] if has_end else []), *(params.stop_token_ids or [])]

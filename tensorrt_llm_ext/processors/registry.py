@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from .automata import StateMachine
+from .automata import StateMachine, is_table
 from .boost import Boost
 from .choice import Choice
 from .grammars import Grammar, JsonSchema, Regex
@@ -45,7 +45,7 @@ def _bias(biases: Mapping[str, float] | Sequence[float]) -> Bias:
 def _state_machine(
     transitions: Mapping[str, Mapping[str, object]], start: object = None, accept: list[object] | None = None
 ) -> StateMachine:
-    if not (isinstance(transitions, Mapping) and all(isinstance(e, Mapping) for e in transitions.values())):
+    if not is_table(transitions):
         raise TypeError("transitions must be {state: {token id: next state}}")
     table: dict[Hashable, Mapping[int, Hashable]] = {
         state: {int(token): str(target) for token, target in edges.items()}

@@ -39,6 +39,12 @@ def texts_and_sequences(values: Iterable[object], what: str) -> tuple[list[str],
     return [entry for entry in entries if isinstance(entry, str)], sequences
 
 
+def in_vocabulary(token_ids: tuple[int, ...], context: Context) -> np.ndarray:
+    """int64 [count]. Without the placeholders of embedded positions, and any other id that has no logit."""
+    ids = np.array(token_ids, dtype=np.int64)
+    return ids[ids < context.vocab_size]
+
+
 def check_in_vocabulary(highest_id: int, context: Context) -> None:
     if highest_id >= context.vocab_size:
         raise RuleError(f"token id {highest_id} is outside the vocabulary of {context.vocab_size}")

@@ -1,4 +1,4 @@
-"""Which passes are faster with shared-prompt attention, by a model fitted to this machine's own timings."""
+"""Which passes are faster with shared-prompt attention, by a model fitted to timings taken at start-up."""
 
 from __future__ import annotations
 
@@ -27,15 +27,9 @@ class Load(NamedTuple):
 
 #: Between them, each of `_terms` is most of the time somewhere.
 PROBES = (
-    *(
-        Load(1, 2, 32, 1),
-        Load(1, 4, 2048, 1),
-        Load(1, 4, 32, 512),
-        Load(2, 128, 32, 1),
-        Load(2, 128, 2048, 1),
-    ),
-    *(Load(16, 4, 512, 1), Load(16, 2, 2048, 1), Load(16, 4, 32, 256), Load(8, 32, 512, 32)),
-)
+    Load(1, 2, 32, 1), Load(1, 4, 2048, 1), Load(1, 4, 32, 512), Load(2, 128, 32, 1), Load(2, 128, 2048, 1),
+    Load(16, 4, 512, 1), Load(16, 2, 2048, 1), Load(16, 4, 32, 256), Load(8, 32, 512, 32),
+)  # fmt: skip
 
 
 class Saving(NamedTuple):

@@ -93,8 +93,8 @@ def complete(bodies: list[dict[str, object]], llm: Llm | None = None) -> list[tu
     return asyncio.run(in_turn())
 
 
-def get(path: str, llm: Llm | None = None) -> tuple[int, str]:
-    return asyncio.run(_ask(server_for(llm or _engines[0]).app, path))
+def get(path: str) -> tuple[int, str]:
+    return asyncio.run(_ask(server_for(_engines[0]).app, path))
 
 
 def all_reduce(ranks: int, shapes: list[tuple[int, ...]]) -> list[list[bool]]:

@@ -84,10 +84,7 @@ def error_as_data(setup: Setup, error: BaseException) -> dict[str, object]:
 
 
 def _surroundings() -> dict[str, object]:
-    return {
-        "platform": platform.platform(),
-        "environment": settings.variables(),
-    }
+    return {"platform": platform.platform(), "environment": settings.variables()}
 
 
 def _versions(host: dict[str, object]) -> dict[str, object]:

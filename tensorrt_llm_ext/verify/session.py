@@ -18,7 +18,7 @@ from .reference import Reference
 from .trial import LiveTrial
 
 #: Small enough that upstream would cut every request to 256 tokens, and that one of the widest can't fit.
-SMALL_CACHE = 2048
+_SMALL_CACHE = 2048
 
 
 def cases() -> dict[str, Case]:
@@ -106,7 +106,7 @@ class Session:
         if engine == self._engine:
             return
         setup = self.setup
-        cache = SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * SMALL_CACHE
+        cache = _SMALL_CACHE if self.states["startup"].state.fault_is_gone else 8 * _SMALL_CACHE
         ranks = {"tensor_parallel_size": setup.tp, "pipeline_parallel_size": setup.pp}
         cache_config = {"max_tokens": cache, "enable_block_reuse": self.reference.prefills_in_parts}
         arguments = {**engine, **ranks, "kv_cache_config": cache_config} if engine else None

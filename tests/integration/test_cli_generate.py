@@ -130,7 +130,7 @@ def test_a_command_can_take_the_rest_of_the_arguments(monkeypatch):
         add_arguments=lambda parser: parser.add_argument("--mine"),
         run=lambda args: seen.extend([args.mine, *args.rest]) or 7,
     )
-    monkeypatch.setattr(cli, "_commands", lambda: {"other": command})
+    monkeypatch.setattr(cli, "_COMMANDS", {"other": command})
     assert cli.main(["other", "model", "--min", "1", "--mine", "2", "--flag"]) == 7
     assert seen == ["2", "model", "--min", "1", "--flag"]
 

@@ -161,8 +161,7 @@ def test_table_and_settled_prefix_follow_the_histories(batch):
                 columns = zip(*(path.tokens for path in paths), strict=False)
                 shared = list(itertools.takewhile(lambda column: len(set(column)) == 1, columns))
                 assert search.settled_length() == len(shared)
-                prefixes.setdefault(slot, []).append(prefix := search.prefix(len(shared)))
-                assert search.prefix(len(shared), 1).logprobs == prefix.logprobs[1:]
+                prefixes.setdefault(slot, []).append(search.prefix(len(shared)))
 
     for slot, search in enumerate(run(batch, after_step=check)):
         for prefix, output in itertools.product(prefixes.get(slot, []), search.outputs()):
