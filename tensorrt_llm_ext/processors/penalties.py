@@ -193,7 +193,10 @@ class _NotRepeating(Rule):
     def __init__(self, size: int, context: Context) -> None:
         self._size = size
         self._history = History()
-        self._history.tokens = np.array([context.prompt_token_ids], dtype=np.int64)
+        prompt = np.array(context.prompt_token_ids, dtype=np.int64)
+        # Embedded positions share a placeholder, but not their contents. So each gets an id of its own.
+        placeholders = context.vocab_size + np.arange(len(prompt))
+        self._history.tokens = np.where(prompt < context.vocab_size, prompt, placeholders)[None]
 
     def advance(self, move: Move) -> None:
         self._history.advance(move)

@@ -49,6 +49,15 @@ def test_a_ban_edits_each_place_once(monkeypatch):
     assert counts == [1]
 
 
+@pytest.mark.parametrize(
+    ("size", "prompt", "banned"),
+    [(2, [SIZE, 5, SIZE], []), (3, [SIZE, 5, 6, SIZE, 5], []), (2, [5, 6, SIZE, 5, SIZE, 5], [6])],
+)
+def test_no_two_embedded_positions_count_as_one_token_in_an_ngram(size, prompt, banned):
+    (allowed,) = Beams([penalties.NoRepeatNgram(size)], 1, prompt=prompt).allowed()
+    assert sorted(set(range(SIZE)) - set(allowed)) == banned
+
+
 def occurrences(input_ids, scores):
     for row, history in zip(scores, input_ids.tolist(), strict=True):
         for token, count in collections.Counter(history[1:]).items():
