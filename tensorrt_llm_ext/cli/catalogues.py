@@ -71,13 +71,13 @@ def _read_json(path: str, may_be_whole: bool) -> object:
     try:
         if may_be_whole:
             return json.loads(text)
-    except json.JSONDecodeError as error:
-        if error.msg != "Extra data":
+    except (ValueError, RecursionError) as error:
+        if not str(error).startswith("Extra data"):
             raise ValueError(f"{path} is not JSON: {error}") from None
     for number, line in enumerate(text.split("\n"), 1):
         try:
             rows += [json.loads(line)] if line.strip() else []
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise ValueError(f"Line {number} of {path} is not JSON: {error}") from None
     return rows
 

@@ -86,6 +86,8 @@ def test_a_removed_item_is_not_the_highest():
         ("a.txt", "fox".encode("utf-16"), "save it as UTF-8"),
         ("a.jsonl", b'"fox"\nfox', "Line 2 .* not JSON"),
         ("a.jsonl", b'{"title": "fox"}', r"\['title'\]: name one"),
+        ("a.json", b"[" * 100_000, "not JSON"),
+        ("a.jsonl", b"[" * 100_000, "Line 1 .* not JSON"),
         ("a.json", b'{"fox": 1}', "a list of items"),
         ("a.json", b"[]", "no items"),
         ("a.npy", npy(np.array([[1, -1]])), "Item 1 .* token ids"),
