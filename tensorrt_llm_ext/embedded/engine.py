@@ -30,7 +30,7 @@ class Engine:
 
     def __init__(self, model: Model, limits: Limits, vocabulary: Vocabulary | None) -> None:
         self._model = model
-        self.vocab_size = model.vocab_size
+        self.vocab_size, self.counts = model.vocab_size, model.counts
         self._limits = limits
         self._vocabulary = vocabulary
         self.cache = KvCache(limits.cache_tokens)
@@ -97,7 +97,7 @@ class Engine:
         self._step_singles(logits, singles)
         for length, group in searches.items():
             self._step_beams(logits, group, self._searcher(length))
-        self._model.counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
+        self.counts.update(f"steps.width_{width}" for width in {job.width for job in first_rows})
 
     def _step_singles(self, logits: Tensor, rows: dict[SingleJob, int]) -> None:
         if rows:

@@ -103,7 +103,7 @@ class RequestOutput:
                     pass  # by another thread, while this one waited for the lock
                 elif all(job.finished for job in self._jobs) or any(job.failure for job in self._jobs):
                     engine.finish(self._jobs)
-                    self._report_end()
+                    self._report_end(engine)
                 elif streaming and steps > self._steps_reported:
                     self._steps_reported = steps
                     self._report()
@@ -126,9 +126,11 @@ class RequestOutput:
             fill(output, one, job, self._tokenizer, self._vocab_size)
         return found
 
-    def _report_end(self) -> None:
+    def _report_end(self, engine: Engine) -> None:
         self._failure = next((job.failure for job in self._jobs if job.failure), None)
-        if not self._failure:
+        if self._failure:
+            engine.counts["failed_requests"] += 1
+        else:
             if found := self._report():
                 del self.outputs[len(found) :]
             for output in self.outputs:

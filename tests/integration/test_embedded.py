@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from tensorrt_llm_ext import telemetry
+from tensorrt_llm_ext import counters, telemetry
 from tensorrt_llm_ext.embedded import GuidedDecodingParams, RequestError, SamplingParams
 from tensorrt_llm_ext.embedded import llm as llm_module
 from tensorrt_llm_ext.processors import Allow, Ban
@@ -21,6 +21,16 @@ from tests.harness.models import prompt
 from tests.harness.requests import Request, answer_of, generate
 
 from .embedded_engines import WIDTHS, params, start, tokens
+
+
+def test_refused_and_failed_requests_are_counted_once_each(llm):
+    stuck = {"logits_processor": [Allow([5]), Ban([5])]}
+    requests = [Request(prompt(0), 3, **stuck), Request(prompt(0), n=2, temperature=1, **stuck)]
+    before = counters(llm)
+    answers = generate(llm, [*requests, Request([]), Request(prompt(0), max_tokens=2)])
+    assert [bool(answer.error) for answer in answers] == [True, True, True, False]
+    counted = counters(llm) - before
+    assert (counted["failed_requests"], counted["refusals"]) == (2, 1)
 
 
 def test_every_form_of_input(llm):
