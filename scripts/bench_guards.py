@@ -73,12 +73,8 @@ def main():
     with contextlib.closing(EnginePool()) as engines:
         sizes = {"max_batch_size": args.batch, "max_num_tokens": max(256, 16 * args.batch), "max_seq_len": 64}
         engine = engines.get(args.host, args.model, kv_cache_config={"max_tokens": 512 * args.batch}, **sizes)
-        for size, width, values in [
-            (1, 8, 0),
-            (args.batch, 8, 0),
-            (args.batch, 8, 1),
-        ]:
-            guard, inputs, step = engine.call(measure, size, width, bool(values))
+        for size, width, values in [(1, 8, False), (args.batch, 8, False), (args.batch, 8, True)]:
+            guard, inputs, step = engine.call(measure, size, width, values)
             checks = "values" if values else "shapes"
             print(
                 f"{size:8} {width:5}  {checks} {guard:11.1f} {inputs:12.0f} {step:10.0f} {guard / step:11.2%}"

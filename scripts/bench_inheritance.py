@@ -6,11 +6,7 @@ The step is the model's matrix products alone, in a CUDA graph, so a real step t
 from a search on random logits, over two blocks. Times are in µs, with the launches queued ahead.
 """
 
-import sys
 import time
-from pathlib import Path
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import numpy as np
 import torch

@@ -34,7 +34,7 @@ def boosted_tokens(phrases, tokens, ended):
     return earned + max(advances)
 
 
-def search(score_rows, max_tokens, widths, *, ends=lambda tokens: False, end_tokens=1, diversity_rate=0.0):
+def search(score_rows, max_tokens, widths, *, ends=lambda tokens: False, diversity_rate=0.0):
     """The finished hypotheses, best first, with no length penalty, stopping once there are enough.
 
     `score_rows(histories)` gives the log-probabilities [histories, vocab] of the next token after each list
@@ -52,9 +52,7 @@ def search(score_rows, max_tokens, widths, *, ends=lambda tokens: False, end_tok
             if value > -math.inf
         ]
         going_on = []
-        for rank, (_, source, token, total) in enumerate(
-            sorted(candidates)[: max(2, 1 + end_tokens) * width]
-        ):
+        for rank, (_, source, token, total) in enumerate(sorted(candidates)[: 2 * width]):
             tokens = [*beams[source][0], token]
             if not ends(tokens) and len(tokens) < max_tokens:
                 going_on.append((tokens, total))

@@ -124,13 +124,11 @@ class EnginePool:
         return self._children[key]
 
     def _embedded_llm(self, spec):
-        from tensorrt_llm_ext.embedded import LLM, KvCacheConfig
+        from tensorrt_llm_ext.embedded import LLM
 
         if spec.key not in self._embedded:
             arguments = {name: value for name, value in spec.arguments.items() if name not in _TRTLLM_ONLY}
-            arguments["kv_cache_config"] = KvCacheConfig(
-                max_tokens=arguments["kv_cache_config"]["max_tokens"]
-            )
+            arguments["kv_cache_config"] = {"max_tokens": arguments["kv_cache_config"]["max_tokens"]}
             self._embedded[spec.key] = LLM(spec.model, **arguments)
         return self._embedded[spec.key]
 

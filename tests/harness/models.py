@@ -32,12 +32,15 @@ _TEXT = (
 def path(name):
     if name not in ("llama", "qwen2", "gpt2", "smollm2"):
         return str(name)
+    return kept(name, functools.partial(_save, name))
+
+
+def kept(name, save):
+    """A folder that outlives the run. `save(folder)` fills it, the first time."""
     folder = _CACHE / name
     if not folder.is_dir():
         _CACHE.mkdir(exist_ok=True)
-        draft = tempfile.mkdtemp(dir=_CACHE)
-        for part in _download() if name == "smollm2" else (_tiny_model(name), _tiny_tokenizer()):
-            part.save_pretrained(draft)
+        save(draft := Path(tempfile.mkdtemp(dir=_CACHE)))
         try:
             os.rename(draft, folder)
         except OSError:  # another test process was quicker
@@ -60,8 +63,10 @@ def prompt(seed, length=7):
     return torch.randint(1, VOCAB_SIZE, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def _download():
-    return model(SMOLLM2), tokenizer(SMOLLM2)
+def _save(name, folder):
+    is_real = name == "smollm2"
+    for part in (model(SMOLLM2), tokenizer(SMOLLM2)) if is_real else (_tiny_model(name), _tiny_tokenizer()):
+        part.save_pretrained(folder)
 
 
 def _tiny_model(name):

@@ -39,19 +39,13 @@ class Mutant:
             function.body.insert(0, ast.parse(self.template).body[0])
             return True
         calls = [node for node in ast.walk(function) if isinstance(node, ast.Call)]
-        calls = sorted(
-            (each for each in calls if f".{ast.unparse(each.func)}".endswith(f".{self.call}")), key=_line
-        )
-        for call in calls[-1:]:
+        calls = [each for each in calls if f".{ast.unparse(each.func)}".endswith(f".{self.call}")]
+        for call in sorted(calls, key=lambda each: each.lineno)[-1:]:
             new = ast.parse(self.template.format(ast.unparse(call if self.whole else call.args[0])))
             if self.whole:
                 call.func, call.args, call.keywords = ast.parse("lambda x: x").body[0].value, [], []
             call.args[:1] = [new.body[0].value]
         return bool(calls)
-
-
-def _line(node):
-    return node.lineno
 
 
 _IN_TURN = {"disable_overlap_scheduler": True}

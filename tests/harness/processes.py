@@ -69,9 +69,7 @@ def run(host, argv, ranks=None, spawns=False, env=None, deadline=DEADLINE):
 def end(process):
     """Kills a process and all that it started. mpirun puts its ranks in process groups of their own."""
     if process.poll() is None:
-        for member in reversed(warm.family(process.pid)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()
+        _send(reversed(warm.family(process.pid)), signal.SIGKILL)
     process.wait()
 
 

@@ -3,9 +3,6 @@
 import copy
 import functools
 import json
-import os
-import shutil
-import tempfile
 import zlib
 from pathlib import Path
 
@@ -36,17 +33,12 @@ def _kept(save):
 
     @functools.wraps(save)
     def path(*args):
-        folder = Path(models.path("llama")).with_name("_".join(map(str, (save.__name__, *args, _EDITION))))
-        if not folder.is_dir():
-            draft = Path(tempfile.mkdtemp(dir=folder.parent))
+        def seeded(folder):
             with torch.random.fork_rng(devices=[]):
                 torch.manual_seed(args[0] if args else 0)
-                save(draft, *args)
-            try:
-                os.rename(draft, folder)
-            except OSError:  # another test process was quicker
-                shutil.rmtree(draft)
-        return str(folder)
+                save(folder, *args)
+
+        return models.kept("_".join(map(str, (save.__name__, *args, _EDITION))), seeded)
 
     return path
 
@@ -185,13 +177,13 @@ def qwen2_vl(folder):
     (folder / "processor_config.json").write_text('{"auto_map": {"AutoProcessor": "processing.Processor"}}')
 
 
-def image_prompt(seed, side, length=7):
+def image_prompt(seed, side):
     """An image of `side` by `side` tokens, then text. Later positions lag by side * (side - 1)."""
     from PIL import Image
 
     pixels = torch.randint(256, (4 * side, 4 * side, 3), generator=torch.Generator().manual_seed(seed))
     image = Image.fromarray(pixels.byte().numpy())
-    return {"prompt": " ".join(map(str, models.prompt(seed, length))), "multi_modal_data": {"image": [image]}}
+    return {"prompt": " ".join(map(str, models.prompt(seed))), "multi_modal_data": {"image": [image]}}
 
 
 def expected_with_image(request):
