@@ -38,6 +38,7 @@ def measure(model: str, options: argparse.Namespace) -> None:
 
     tests.standin.activate()
     from tensorrt_llm import LLM
+    from tensorrt_llm.executor.utils import RequestError
 
     from tensorrt_llm_ext.patches.self_check import check
 
@@ -50,8 +51,8 @@ def measure(model: str, options: argparse.Namespace) -> None:
         try:
             gap, tolerance = check.Round(llm, seed).run()
             print(f"RESULT {label} round {seed}: largest gap {gap:.3f}, of {tolerance:.3f} allowed")
-        except check.Mismatch as mismatch:
-            print(f"RESULT {label} round {seed} fails: {mismatch}")
+        except (check.Mismatch, RequestError) as fault:  # a wrong history may hold the stand-in's NaN
+            print(f"RESULT {label} round {seed} fails: {fault}")
 
     for index in range(options.starts):
         began = time.perf_counter()
