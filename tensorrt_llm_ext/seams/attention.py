@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
-from .hooks import Hook, wraps
+from .hooks import Hook, shape, wraps
 from .scopes import Swapped
-from .source import CACHE, ENGINE, PYEXECUTOR, Site, SourceTree
+from .source import CACHE, ENGINE, PYEXECUTOR, Site
 
 if TYPE_CHECKING:
     import torch
@@ -26,17 +28,19 @@ if TYPE_CHECKING:
         def takes(self, requests: list[Request], beside_prompts: bool) -> bool: ...
         def round_pass(self, engine: ModelEngine) -> Scope: ...
 
-    class Settings(Protocol):
-        """`TrtllmAttentionWrapper`."""
+    class Rotation(Protocol):
+        """`RopeParams`."""
 
-        num_heads: int
-        num_kv_heads: int
-        head_size: int
+        dim: int
+        scale_type: int
+
+    class Settings(Protocol):
+        """`TrtllmAttentionWrapper`, or later the layer itself."""
+
         q_scaling: float
         attention_chunk_size: int | None
         position_embedding_type: int
-        rotary_embedding_dim: int
-        rotary_embedding_scale_type: int
+        rope_params: Rotation
         rotary_cos_sin: torch.Tensor | None
 
     class Past(Protocol):
@@ -64,7 +68,9 @@ if TYPE_CHECKING:
     class Layer(Protocol):
         """`TrtllmAttention`."""
 
-        wrapper: Settings
+        num_heads: int
+        num_kv_heads: int
+        head_dim: int
         kv_scale_quant_orig: torch.Tensor
         #: Takes q, k, v, the metadata and options.
         forward: Callable[..., torch.Tensor]
@@ -81,15 +87,11 @@ _LAYERS = (
         ("q", "k", "v", "metadata"),
         ("attention_input_type", "get_local_layer_idx", "kv_lens_cuda_runtime", "kv_scale_quant_orig"),
     ),
-    Site(
-        f"{_BACKEND}Wrapper.run",
-        (),
-        ("attention_chunk_size", "position_embedding_type", "q_scaling", "rotary_cos_sin"),
-    ),
     Site(f"{_BACKEND}Metadata.prepare", (), ("num_cached_tokens_per_seq", "prompt_lens", "request_ids")),
     Site(f"{_RUNNER}.maybe_get_cuda_graph", mentions=("get_graph_key",)),
     Site(f"{CACHE}.add_dummy_requests", ("request_ids",)),
 )
+_SETTINGS = ("attention_chunk_size", "position_embedding_type", "q_scaling", "rope_params", "rotary_cos_sin")
 
 #: The option with which the op leaves the generation rows alone: `AttentionInputType.context_only`.
 CONTEXTS_ONLY = {"attention_input_type": 1}
@@ -110,9 +112,28 @@ def _warm_up(warm_up: Callable[..., None], engine: ModelEngine, *args: object, *
     handler(engine, lambda: warm_up(*args, **kwargs))
 
 
-def has_known_layers(tree: SourceTree) -> bool:
-    """Later versions keep a layer's settings on the layer itself."""
-    return tree.has(Site(f"{_BACKEND}Wrapper"))
+@shape(Site(f"{_BACKEND}Wrapper.__init__", mentions=_SETTINGS))
+def settings_of(layer: Any) -> Settings:
+    return layer.wrapper
+
+
+@settings_of.otherwise(Site(f"{_BACKEND}.__init__", mentions=_SETTINGS))
+def _on_the_layer(layer: Any) -> Settings:
+    return layer
+
+
+def spelled_out(options: dict[str, Any]) -> dict[str, object]:
+    """Later models put a call's options in one object, which the call changes. Keywords still work."""
+    if (given := options.get("forward_args")) is None:
+        return options
+    values = ((name, getattr(given, name), usual) for name, usual in _defaults(type(given)))
+    return {name: value for name, value, usual in values if type(value) is not type(usual) or value != usual}
+
+
+@functools.cache
+def _defaults(kind: type[Any]) -> list[tuple[str, object]]:
+    usual = kind()
+    return [(field.name, getattr(usual, field.name)) for field in dataclasses.fields(usual)]
 
 
 def layers_of(engine: ModelEngine) -> list[Layer]:
@@ -130,15 +151,17 @@ def is_compiled(engine: ModelEngine) -> bool:
 
 def unusual_setting(layer: Layer, metadata: Metadata) -> str | None:
     """What makes this layer more than causal attention with a fixed table of rotations."""
-    settings, table = layer.wrapper, layer.wrapper.rotary_cos_sin
-    if settings.attention_chunk_size or getattr(layer, "sparse_attention_config", None):
+    settings = settings_of(layer)
+    rotation, table = settings.rope_params, settings.rotary_cos_sin
+    sparse = getattr(layer, "sparse_attention_config", None) or getattr(layer, "sparse_params", None)
+    if settings.attention_chunk_size or sparse:
         return "chunked or sparse attention"
     if settings.position_embedding_type not in ROTATES_AS_NEOX:
         return f"position embeddings of type {settings.position_embedding_type}"
     if ROTATES_AS_NEOX[settings.position_embedding_type] is not None and (
-        settings.rotary_embedding_scale_type not in _FIXED_ANGLES
+        rotation.scale_type not in _FIXED_ANGLES
         or table is None
-        or table.numel() < metadata.max_seq_len * settings.rotary_embedding_dim
+        or table.numel() < metadata.max_seq_len * rotation.dim
     ):
         return "rotary angles that depend on the length"
     return None
@@ -173,15 +196,20 @@ class Diverted:
 
 @contextlib.contextmanager
 def in_graphs_of_their_own(engine: ModelEngine, layers: Diverted) -> Iterator[None]:
-    """Upstream keeps, pads, replays and frees these graphs as it does its others, under a longer key."""
-    runner = vars(engine)["cuda_graph_runner"]
+    """Upstream keeps, pads, replays and frees these graphs as it does its others, under other keys."""
+    runner: Any = engine.cuda_graph_runner
     key_of = runner.get_graph_key
-    runner.get_graph_key = lambda *args, **kwargs: (*key_of(*args, **kwargs), "diverted")
+    runner.get_graph_key = lambda *args, **kwargs: _marked(key_of(*args, **kwargs))
     try:
         with layers:
             yield
     finally:
         del runner.get_graph_key
+
+
+def _marked(key: tuple[object, ...]) -> tuple[object, ...]:
+    """A later key is a named tuple, and can't grow. None means what False does, but makes another key."""
+    return getattr(key, "_make", tuple)(None if part is False else part for part in key)
 
 
 @contextlib.contextmanager

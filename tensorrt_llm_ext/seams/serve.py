@@ -40,7 +40,10 @@ RESPONSE_FORMAT: Hook[Callable[[ResponseFormat], ResponseFormat]] = Hook()
 #: With the params that a completion or a chat has been turned into, which a handler may change.
 PARAMS_READ: Hook[Callable[[HttpRequest, Params], None]] = Hook()
 #: Stands for the route of a completion or a chat. A handler may change the body before it calls that.
-ANSWERING: Hook[Callable[[Server, Body, Callable[[], Awaitable[Response]]], Awaitable[Response]]] = Hook()
+ANSWERING: Hook[Callable[[Server, Body, Callable[[], Awaitable[Response]]], Awaitable[Response]]] = Hook(
+    # A router in another module would make its routes without us.
+    needs=(Site(f"{_SERVER}.register_routes", mentions=("add_api_route", *_GENERATING_PATHS)),)
+)
 #: Within that route: the prompt to submit, and the formatter of its result.
 PROMPT_READ: Hook[Callable[[object], object]] = Hook()
 FORMATTER: Hook[Callable[[Formatter], Formatter]] = Hook()
@@ -72,9 +75,7 @@ def guide_of(server: Server, body: dict[str, object]) -> Guide | None:
     return protocol._response_format_text_config_to_guided_decoding_params(given, parser)
 
 
-@wraps(
-    Site(f"{_SERVER}.register_routes", mentions=("add_api_route", "use_harmony")), ADDING_ROUTES, ANSWERING
-)
+@wraps(Site(f"{_SERVER}.register_routes"), ADDING_ROUTES, ANSWERING)
 def _add_routes(add: Callable[[], None], server: Server) -> None:
     from fastapi.routing import APIRoute
 

@@ -27,17 +27,20 @@ REQUEST = f"{PYEXECUTOR}.llm_request"
 #: The package that `scripts/stage_upstream.py` adds to a fork.
 STAGED_PACKAGE = "decoding"
 
-#: Modules whose definitions later went to another package.
+#: Modules whose definitions later went elsewhere.
 _MOVED = {
-    "plugin.plugin": "_torch.distributed.allreduce_helper",
-    "_torch.attention_backend.trtllm": "_torch.attention.backends.trtllm",
+    "plugin.plugin": ["_torch.distributed.allreduce_helper"],
+    "_torch.attention_backend.trtllm": ["_torch.attention.backends.trtllm"],
+    "serve.openai_protocol": [
+        f"serve.openai_protocol.{part}" for part in ("sampling", "completions", "chat")
+    ],
 }
 #: The parts of upstream whose objects our Protocols describe.
 _DESCRIBED = (
     *("_torch/pyexecutor/**/*.py", "_torch/attention_backend/*.py", "_torch/distributed/*.py"),
     *("_torch/modules/embedding.py", "_torch/model_config.py", "executor/**/*.py", "inputs/*.py"),
     *("llmapi/*.py", "serve/openai_*.py", "mapping.py", "sampling_params.py"),
-    "_torch/attention/backends/*.py",
+    *("_torch/attention/backends/*.py", "serve/openai_protocol/*.py"),
 )
 
 
@@ -140,7 +143,7 @@ class SourceTree:
 
 def homes(module: str) -> tuple[str, ...]:
     """Where a module's definitions may be: `sampler.py` became `sampler/sampler.py`, as did others."""
-    return module, _MOVED.get(module, f"{module}.{module.rpartition('.')[2]}")
+    return module, *_MOVED.get(module, [f"{module}.{module.rpartition('.')[2]}"])
 
 
 def has_staged_fix(tree: SourceTree, patch_name: str) -> bool:

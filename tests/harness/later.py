@@ -215,6 +215,7 @@ class DecoderRunner:
         (r"^from \.guided_decoder ", r"from .engine.runners.decoder.runner import DecoderRunner\n\g<0>"),
         (r"self\.input_ids_cuda = (torch\.empty\([^=]*=[^=]*=[^)]*\))", r"self._runner = DecoderRunner(\1)"),
         (r"self\.input_ids_cuda\b", "self._runner._buffers.input_ids_cuda"),
+        (r"self\.cuda_graph_runner = ", "self._graphs = "),
         (r"(self\.|def )use_mrope\b", r"\1_has_mrope"),
         (r"\b_prepare_tp_inputs\b", "_pack"),
         (r"^    _apply_logits_processors = None$", ""),
@@ -223,6 +224,7 @@ class DecoderRunner:
     )
     members = """
     _forward_scheduled = forward
+    cuda_graph_runner = property(lambda self: self._graphs)
 
     def forward(self, batch, resource_manager=None, new_tensors_device=None, **others):
         if not isinstance(batch, ScheduledRequests):
@@ -234,7 +236,54 @@ class DecoderRunner:
     copy.replace(
         LOOP, (r"^ *gather_context_logits=gather_context_logits,\n", ""), ("gather_context_logits", "unused")
     )
+    copy.replace(UTIL, (r"engine\.use_mrope", "engine._has_mrope"))
     copy.rename("py_is_first_draft", "py_drafts_first")
+
+
+def layers_have_no_wrapper(copy):
+    """A layer has its own settings. The model gives it a call's options in one object, which it changes."""
+    backend = "_torch/attention_backend/trtllm.py"
+    options = """
+@dataclass
+class AttentionForwardArgs:
+    attention_mask: object = PredefinedAttentionMask.CAUSAL
+    attention_input_type: object = AttentionInputType.mixed
+    chunked_prefill_buffer_batch_size: int = 1
+    scratch: list = field(default_factory=list)
+"""
+    unset = "output output_sf out_scale out_scale_sf kv_scales_sf kv_scales_sf_inv mrope_config"
+    unset += " attention_window_size attention_mask_data attention_sinks"
+    options += "".join(f"    {name}: object = None\n" for name in unset.split())
+    members = """
+    _build = __init__
+    rotary_cos_sin = property(lambda self: self._op.rotary_cos_sin)
+
+    def __init__(self, *args, **kwargs):
+        self._build(*args, **kwargs)
+        self.q_scaling, self.rope_params, _ = self._op.q_scaling, self._op.rope_params, self.rotary_cos_sin
+        self.position_embedding_type = self._op.position_embedding_type
+        self.attention_chunk_size = self._op.attention_chunk_size
+
+    def forward(self, q, k, v, metadata, forward_args=None, **keywords):
+        assert not (forward_args and keywords)
+        options = forward_args or AttentionForwardArgs(**keywords)
+        given = {name: value for name, value in vars(options).items() if name != "scratch"}
+        options.output = self._forward_impl(q, k, v, metadata, **given)
+        return options.output
+"""
+    copy.replace(
+        backend,
+        (r"\bTrtllmAttentionWrapper\b", "_Op"),
+        (r"self\.wrapper\b", "self._op"),
+        (r"^    def forward\(", "    def _forward_impl("),
+        (r"\Z", options),
+    )
+    _add(copy, backend, "TrtllmAttention", members)
+    copy.replace(
+        "_torch/modules/attention.py",
+        (r"(self\.attn\.forward\((?:\s*\w+,){4})([^)]*)\)", r"\1 forward_args=AttentionForwardArgs(\2))"),
+        (r"\Z", "\nfrom ..attention_backend.trtllm import AttentionForwardArgs\n"),
+    )
 
 
 def attention_has_moved(copy):
@@ -344,6 +393,36 @@ def health_has_its_own_method(copy):
     )
 
 
+def the_protocol_is_a_package(copy):
+    """Each part imports the names of those before it, and the package gives any name when first asked."""
+    rest, folder, before = copy.read("serve/openai_protocol.py"), "serve/openai_protocol", ""
+    copy.write(f"{folder}.py", None)
+    ends = {
+        "common": "def _response_format",
+        "sampling": "class CompletionRequest",
+        "completions": "class Fun",
+    }
+    for part, end in {**ends, "chat": None}.items():
+        cut = rest.index(f"\n{end}") if end else len(rest)
+        copy.write(f"{folder}/{part}.py", f"{before}{rest[:cut]}\n__all__ = [*globals()]\n")
+        rest, before = rest[cut:], f"from .{part} import *\n"
+    lazy = """import importlib
+
+def __getattr__(name):
+    return getattr(importlib.import_module(".chat", __name__), name)
+"""
+    copy.write(f"{folder}/__init__.py", lazy)
+    # By then upstream unwraps an OpenAI client's schema itself.
+    copy.replace(
+        f"{folder}/sampling.py", (r"json=(response_format\.json_schema)", r'json=\1.get("schema", \1)')
+    )
+
+
+def a_router_has_the_completions(copy):
+    """Only the server's own text changes, which is enough for the probes."""
+    copy.replace("serve/openai_server.py", (r"^ +self\.app\.add_api_route\(\"/v1/completions\"[^)]*\)\n", ""))
+
+
 AUGUST_2026 = (
     encoder_requests_are_scheduled,
     the_engine_says_how_many_slots,
@@ -356,6 +435,7 @@ AUGUST_2026 = (
     the_salt_is_a_string,
     the_server_has_a_generator,
     prompt_logprobs_have_the_next_tokens,
+    layers_have_no_wrapper,
 )
 SINCE = (
     a_scheduler_stands_round_the_usual_one,
@@ -369,6 +449,7 @@ SINCE = (
     workers_are_sent_no_tokenizer,
     chats_are_read_ahead,
     health_has_its_own_method,
+    the_protocol_is_a_package,
 )
 
 

@@ -1,21 +1,29 @@
 """Engines on altered copies of upstream's source: later interfaces, and mixtures of two versions."""
 
 import contextlib
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import pytest
 
+import tensorrt_llm_ext
 from tensorrt_llm_ext.prompts import mixed_prompt
+from tensorrt_llm_ext.seams import earlier
+from tensorrt_llm_ext.seams.later import FORMS
 from tensorrt_llm_ext.seams.scopes import Swapped
-from tensorrt_llm_ext.seams.source import EXECUTOR, SourceTree
+from tensorrt_llm_ext.seams.source import EXECUTOR, Site, SourceTree
 from tensorrt_llm_ext.verify.in_engine import complete
 from tests.conftest import RANKS
 from tests.harness import Request, hosts, later, models, oracle, sources
 from tests.harness.engines import EnginePool
 from tests.harness.requests import sampling_params
 
+from . import shared_prompt_reference
+from . import test_shared_prompt_engine as sharing
 from .test_earlier_versions import assert_has_every_feature
+from .test_mixed_widths import record_passes
 
 pytestmark = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
 
@@ -88,6 +96,45 @@ def health_before_and_after_a_death(llm):
         return before, llm._check_health()
 
 
+def assert_serves_over_http(engine, tokens):
+    beams = {"prompt": tokens, "max_tokens": 8, "use_beam_search": True, "n": 2}
+    wrapped = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": [1, 2]}}}
+    bodies = [
+        beams | {"no_repeat_ngram_size": 1, "detokenize": False},
+        beams | {"response_format": wrapped},
+        beams | {"n": 9, "stream": True},
+    ]
+    statuses, answers = zip(*engine.call(lambda llm: complete(bodies, llm)), strict=True)
+    assert statuses == (200, 200, 400), answers
+    banned, guided = (json.loads(answer)["choices"] for answer in answers[:2])
+    expected = oracle.expected_tokens(
+        "llama", Request(tokens, 2, max_tokens=8, length_penalty=1.0), no_repeat_ngram_size=1
+    )
+    assert [choice["token_ids"] for choice in banned] == expected
+    assert all(choice["cumulative_logprob"] < 0 for choice in banned)
+    assert {choice["text"].strip() for choice in guided} <= {"1", "2"}
+
+
+def assert_beams_share_their_prompt(pool, running):
+    """In graphs, outside them and beside a prompt."""
+    running.call(lambda _: shared_prompt_reference.install())
+    engine = pool.get("source", **sharing.SMALL)
+    first, late = sharing.FIRST, sharing.LATE
+    (answers, passes), counts = engine.call(sharing.with_counts, record_passes, first, late)
+    oracle.assert_matches("llama", first + late, answers)
+    with_beams = [(prompts, graph) for prompts, widths, _, graph in passes if max(widths, default=1) > 1]
+    assert counts["steps.shared_prompt"] == len(with_beams)
+    assert {(0, True), (0, False), (1, False)} <= set(with_beams)
+    graphs, sizes, diverted = engine.call(graphs_and_layers)
+    assert graphs == 2 * sizes and diverted == 2
+
+
+def graphs_and_layers(llm):
+    executor = llm._executor.engine
+    runner = executor.model_engine.cuda_graph_runner
+    return len(runner.graphs), len(runner.supported_batch_sizes), len(executor.ext.sharing.layers)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_later_interfaces_on_one_rank(altered, layout):
     pool = altered(lambda folder: later.reshaped(folder, LAYOUTS[layout]))
@@ -129,9 +176,39 @@ def test_later_interfaces_on_one_rank(altered, layout):
     else:
         assert embedded.tokens == oracle.expected_tokens("llama", Request(tokens, 2))
 
-    body = {"prompt": tokens, "max_tokens": 3, "use_beam_search": True, "n": 2}
-    ((status, answer),) = engine.call(lambda llm: complete([body | {"no_repeat_ngram_size": 1}], llm))
-    assert status == 200 and len(json.loads(answer)["choices"]) == 2, answer
+    assert_serves_over_http(engine, tokens)
+    assert_beams_share_their_prompt(pool, engine)
+
+
+def changed_by_install_and_left_by_uninstall(llm):
+    """Among the names of upstream's loaded modules, and the members of their classes."""
+    importlib.import_module("tensorrt_llm.serve.openai_server")
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("tensorrt_llm.")]
+    classes = {each for module in modules for each in vars(module).values() if issubclass(type(each), type)}
+    before = {owner: dict(vars(owner)) for owner in (*modules, *classes)}
+
+    def changed():
+        return {
+            name
+            for owner, members in before.items()
+            for name, value in vars(owner).items()
+            if value is not members.get(name, None if owner in classes else value)  # modules gain submodules
+        }
+
+    tensorrt_llm_ext.install()
+    installed = changed()
+    tensorrt_llm_ext.uninstall()
+    return installed, changed()
+
+
+def test_uninstall_takes_the_later_forms_off(altered):
+    pool = altered(lambda folder: later.reshaped(folder, LAYOUTS["1.4"]))
+    plain = {"max_beam_width": 1, "kv_cache_config": {"use_kv_cache_manager_v2": False}}
+    engine = pool.get("source", overlay=False, cuda_graph_config=None, **plain)
+    installed, left = engine.call(changed_by_install_and_left_by_uninstall)
+    targets = (name for form in FORMS[len(earlier.FORMS) :] for name in (*form.wrappings, *form.attributes))
+    assert {Site(target).path[-1] for target in targets} <= installed
+    assert not left
 
 
 @pytest.mark.mpi

@@ -13,7 +13,7 @@ from tensorrt_llm_ext.patches.record import State
 from tensorrt_llm_ext.seams import earlier
 from tensorrt_llm_ext.seams.source import SourceTree
 from tensorrt_llm_ext.settings import Settings
-from tests.harness import hosts, sources
+from tests.harness import hosts, later, sources
 from tests.harness.sources import EXECUTOR
 
 needs_source = pytest.mark.skipif(not hosts.present(["source"]), reason="needs TensorRT-LLM's source")
@@ -221,8 +221,17 @@ def test_a_renamed_local_does_not_hide_the_pipeline_fault(copy):
     assert status(copy, untested=True)["pipeline_reuse"].state is not State.NOT_NEEDED
 
 
-def test_only_shared_prompt_needs_the_attention_layers_that_later_versions_lack():
-    def needs_them(patch):
-        return any("TrtllmAttentionWrapper" in site.target for site in needs_of(patch.name).fixed)
+@needs_source
+def test_attention_layers_of_an_unknown_form_cost_only_shared_prompt(copy):
+    later.layers_have_no_wrapper(copy)
+    assert not status(copy).named(State.UNSUPPORTED)
+    copy.replace("_torch/attention_backend/trtllm.py", ("q_scaling", "renamed"))
+    _parsed.pop((copy.package / "_torch/attention_backend/trtllm.py").resolve())
+    assert status(copy).named(State.UNSUPPORTED) == ["shared_prompt"]
 
-    assert [patch.name for patch in all_patches() if needs_them(patch)] == ["shared_prompt"]
+
+@needs_source
+def test_routes_that_have_left_the_server_cost_only_request_fields(copy):
+    later.the_protocol_is_a_package(copy)
+    later.a_router_has_the_completions(copy)
+    assert status(copy).named(State.UNSUPPORTED) == ["request_fields"]

@@ -1,7 +1,6 @@
 """A request's beams read their prompt once, wherever that is faster than the engine's own attention."""
 
-from ...seams import attention
-from ..record import Finding, Patch, State
+from ..record import Patch
 from ..trial import BATCH, WIDTH, Ask, Failed, Skipped, Trial
 
 PATCH = Patch(
@@ -10,14 +9,6 @@ PATCH = Patch(
     report="none known",
     remove_when="the attention op reads a prefix once for all the rows that share it",
     requires=("mixed_widths",),
-    # It only adds speed, so its absence should neither warn nor stop a strict start.
-    probe=lambda tree: (
-        None
-        if attention.has_known_layers(tree)
-        else Finding(
-            State.NOT_NEEDED, "it doesn't know this attention backend, on which beams are only slower"
-        )
-    ),
 )
 
 

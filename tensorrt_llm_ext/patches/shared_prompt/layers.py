@@ -22,20 +22,19 @@ class SharingLayer:
     def __init__(self, layer: Layer, metadata: Metadata, dtype: torch.dtype, options: Mapping[str, object]):
         """`options`: those of a call that the model has made."""
         self.layer, self.native, self.options = layer, layer.forward, options
-        settings, cache = layer.wrapper, metadata.kv_cache_manager
+        settings = self._settings = attention.settings_of(layer)
+        cache = metadata.kv_cache_manager
         self._index = layer.get_local_layer_idx(metadata)
         self.pool_index = int(cache.kv_cache_pool_mapping[self._index, 0])
         neox = attention.ROTATES_AS_NEOX.get(settings.position_embedding_type)
         self.shape = AttentionShape(
-            *(settings.num_heads, settings.num_kv_heads, settings.head_size, cache.tokens_per_block),
+            *(layer.num_heads, layer.num_kv_heads, layer.head_dim, cache.tokens_per_block),
             *(dtype, self.pool(metadata).dtype),
-            rotary_size=0 if neox is None else settings.rotary_embedding_dim,
+            rotary_size=0 if neox is None else settings.rope_params.dim,
             neox=neox is not False,
         )
-        self.sizes = [
-            each * settings.head_size for each in (settings.num_heads, *[settings.num_kv_heads] * 2)
-        ]
-        self._scale = 1 / (settings.head_size**0.5 * settings.q_scaling)
+        self.sizes = [each * layer.head_dim for each in (layer.num_heads, *[layer.num_kv_heads] * 2)]
+        self._scale = 1 / (layer.head_dim**0.5 * settings.q_scaling)
         self.fp8_cache = self.shape.cache_dtype != dtype
 
     def pool(self, metadata: Metadata) -> torch.Tensor:
@@ -47,6 +46,7 @@ class SharingLayer:
     ) -> torch.Tensor:
         """qkv: [tokens, (heads + 2 × KV heads) × head size], the prompts' tokens first."""
         contexts, first = metadata.num_contexts, metadata.num_ctx_tokens
+        options = attention.spelled_out(options)
         if first == len(qkv) or k is not None or attention.unusual_option(options, metadata, self.fp8_cache):
             return self.native(qkv, k, v, metadata, **options)
         if contexts:
@@ -54,8 +54,8 @@ class SharingLayer:
         else:
             output = qkv.new_empty(len(qkv), self.sizes[0])
         pool, offsets = self.pool(metadata), metadata.kv_cache_block_offsets[self.pool_index, contexts:]
-        lengths, layer = metadata.kv_lens_cuda_runtime[contexts:], self.layer
-        cache = PagedCache(pool, pool, offsets, lengths, layer.kv_scale_quant_orig)
+        lengths = metadata.kv_lens_cuda_runtime[contexts:]
+        cache = PagedCache(pool, pool, offsets, lengths, self.layer.kv_scale_quant_orig)
         query, key, value = qkv[first:].split(self.sizes, dim=1)
-        self.kernel(query, key, value, output[first:], cache, self._scale, layer.wrapper.rotary_cos_sin)
+        self.kernel(query, key, value, output[first:], cache, self._scale, self._settings.rotary_cos_sin)
         return output

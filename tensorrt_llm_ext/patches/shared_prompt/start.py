@@ -10,7 +10,7 @@ import torch
 
 from ...kernels.shared_prompt import AttentionShape, SharedPromptAttention
 from ...scheduling.attention import Saving
-from ...seams import attention, features
+from ...seams import attention, features, shapes
 from ...telemetry import logger, warn_once
 from . import PATCH
 from .comparison import BLOCKS_TO_CHECK, Comparison
@@ -49,6 +49,10 @@ def warm_up_both(engine: ModelEngine, warm_up: Callable[[], None]) -> None:
         state.sharing = sharing = Sharing(survey.layers, Saving.total(cast("list[Saving]", of_ranks)))
         if engine.cuda_graph_runner.enabled:
             sharing.plan([])
+            # Later warm-ups end by making a request that pads graphs, and begin by forgetting it.
+            shapes.pad_with(
+                engine.cuda_graph_runner, cast("Metadata", engine.attn_metadata).kv_cache_manager, None
+            )
             with sharing.round_pass(engine):
                 warm_up()
 
@@ -80,6 +84,7 @@ class _Survey:
     def _see(
         self, layer: Layer, forward: Callable[..., torch.Tensor], *args: object, **options: object
     ) -> torch.Tensor:
+        options = attention.spelled_out(options)
         output = forward(*args, **options)
         if len(args) == 4 and args[1] is None and torch.is_tensor(output):
             qkv, metadata = cast("torch.Tensor", args[0]), cast("Metadata", args[3])
