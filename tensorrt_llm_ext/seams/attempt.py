@@ -124,6 +124,7 @@ def gives_logprobs(llm_args: LlmArgs) -> bool:
 
 @gives_logprobs.otherwise()
 def _on_one_rank(llm_args: LlmArgs) -> bool:
+    """`beam_sampler` mends that on several, but the check also runs without it."""
     return llm_args.parallel_config.world_size == 1
 
 

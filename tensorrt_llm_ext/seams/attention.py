@@ -126,12 +126,13 @@ def spelled_out(options: dict[str, Any]) -> dict[str, object]:
     """Later models put a call's options in one object, which the call changes. Keywords still work."""
     if (given := options.get("forward_args")) is None:
         return options
-    values = ((name, getattr(given, name), usual) for name, usual in _defaults(type(given)))
+    kind: type = type(given)
+    values = ((name, getattr(given, name), usual) for name, usual in _defaults(kind))
     return {name: value for name, value, usual in values if type(value) is not type(usual) or value != usual}
 
 
 @functools.cache
-def _defaults(kind: type[Any]) -> list[tuple[str, object]]:
+def _defaults(kind: type) -> list[tuple[str, object]]:
     usual = kind()
     return [(field.name, getattr(usual, field.name)) for field in dataclasses.fields(usual)]
 
