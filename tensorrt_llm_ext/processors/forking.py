@@ -1,6 +1,6 @@
 """Gives each new beam a matcher of its own, at a cost that does not grow with the history.
 
-Copying a matcher copies all that it has parsed. But for every beam that forks another is dropped, which
+Copying a matcher copies all that it has parsed. But for every beam that forks another has been dropped, which
 usually parted from it only a few tokens ago: its matcher is rolled back to there and fed the difference.
 """
 
@@ -17,38 +17,51 @@ class Path(NamedTuple):
 
     token: int
     before: Any
+    length: int
 
 
-def inherit_matchers(matchers: list[Any], paths: list[Any], sources: Sequence[int], length: int) -> list[Any]:
-    """For each new beam, a matcher in its source's state. Every path is `length` tokens long."""
-    heirs = [matchers[source] for source in sources]
-    first_heirs = {source: index for index, source in reversed(list(enumerate(sources)))}
-    #: The beams that still share a matcher, and how far back each has been followed.
-    waiting = {i: paths[source] for i, source in enumerate(sources) if first_heirs[source] != i and heirs[i]}
-    if waiting:
-        farthest = int(length / heirs[next(iter(waiting))].tokens_per_replay)
-        spares = [(m, paths[beam]) for beam, m in enumerate(matchers) if m and beam not in first_heirs]
-        for distance in range(1, farthest + 1):
+class Forks:
+    """One request's. It never holds more matchers than were once in use together."""
+
+    def __init__(self) -> None:
+        self._paths = [Path(-1, None, 0)]
+        self._spares: dict[Matcher, Path] = {}
+
+    def heirs(self, matchers: list[Any], sources: Sequence[int], tokens: Sequence[int]) -> list[Any]:
+        """For each new beam, a matcher in its source's state, which the caller must feed its token."""
+        paths, length = self._paths, self._paths[0].length
+        self._paths = [Path(token, paths[s], length + 1) for token, s in zip(tokens, sources, strict=True)]
+        heirs, unclaimed = [matchers[source] for source in sources], dict(enumerate(matchers))
+        #: The beams that still share a matcher, and how far back each has been followed.
+        waiting = {i: paths[s] for i, s in enumerate(sources) if not unclaimed.pop(s, None) and heirs[i]}
+        self._spares.update((matcher, paths[beam]) for beam, matcher in unclaimed.items() if matcher)
+        farthest = int(length / heirs[next(iter(waiting))].tokens_per_replay) if waiting else 0
+        spares = [*self._spares.items()]
+        for common in range(length - 1, length - 1 - farthest, -1):
             if not (waiting and spares):
                 break
-            parted_at: dict[int, list[Any]] = {}
+            parted_at: dict[int, list[tuple[Matcher, Path]]] = {}
             for matcher, path in spares:
-                parted_at.setdefault(id(path.before), []).append((matcher, path.before))
+                path = path.before if path.length > common else path
+                parted_at.setdefault(id(path), []).append((matcher, path))
             for index, path in list(waiting.items()):
                 waiting[index] = path.before
-                nearest = parted_at.get(id(path.before))
-                if nearest and _replay(spare := nearest.pop()[0], paths[sources[index]], distance):
-                    heirs[index] = spare
-                    del waiting[index]
+                if nearest := parted_at.get(id(path.before)):
+                    spare = nearest.pop()[0]
+                    if _replay(spare, self._spares.pop(spare), paths[sources[index]], common):
+                        heirs[index] = spare
+                        del waiting[index]
             spares = [spare for group in parted_at.values() for spare in group]
-    for index in waiting:
-        heirs[index] = heirs[index].copy()
-    return heirs
+        for index in waiting:
+            heirs[index] = heirs[index].copy()
+            if self._spares:
+                del self._spares[next(iter(self._spares))]
+        return heirs
 
 
-def _replay(matcher: Matcher, path: Path, distance: int) -> bool:
+def _replay(matcher: Matcher, old: Path, new: Path, common: int) -> bool:
     tokens = []
-    for _ in range(distance):
-        token, path = path
+    while new.length > common:
+        token, new, _ = new
         tokens.append(token)
-    return matcher.roll_back(distance) and all(map(matcher.accept, reversed(tokens)))
+    return matcher.roll_back(old.length - common) and all(map(matcher.accept, reversed(tokens)))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 from .libraries import Mask, Matcher
 
@@ -17,37 +18,59 @@ _SECONDS_PER_THREAD = 2e-3
 _SAMPLE_STRIDE = 61
 
 
+S = TypeVar("S", bound=Hashable)
+#: A state's key, the state, and the token that led there. A forced mask depends on all three, and any other
+#: on the key alone.
+Position = tuple[Hashable, S, int | None]
+
+
+class States(Protocol[S]):
+    """Follows a grammar beside its library. Texts in one state may go on alike; None says nothing."""
+
+    @property
+    def start(self) -> S | None: ...
+
+    @property
+    def after(self) -> Callable[[S, bytes], S | None]: ...
+
+    @property
+    def key(self) -> Callable[[S], Hashable]:
+        """Equal only for states of this grammar with the same mask, unless that is forced."""
+
+
 class Masks:
     """One tokenizer's, for the thread that runs the engine."""
 
     def __init__(self) -> None:
-        #: By state, the oldest first. They outlive their request.
+        #: By key or by position, the oldest first. They outlive their request.
         self._known: dict[Hashable, Mask] = {}
         self._threads = ThreadPoolExecutor(_THREADS, "masks")
 
-    def known(self, states: Sequence[Hashable | None]) -> list[Mask]:
-        """Those that need no matcher."""
-        return [mask for mask in map(self._known.get, states) if mask]
+    def name(self, position: Position[S]) -> Hashable:
+        """Equal for beams that need only one matcher between them."""
+        return position[:2] if position[0] in self._known else position
+
+    def known(self, position: Position[S] | None) -> Mask | None:
+        return (self._known.get(position[0]) or self._known.get(position)) if position else None
 
     def of(
-        self, matchers: Sequence[Matcher], states: Sequence[Hashable | None], seconds_each: float
+        self, matchers: Sequence[Matcher], positions: Sequence[Position[S] | None], seconds_each: float
     ) -> tuple[list[Mask], float]:
         """`seconds_each` is what a mask is expected to take. The new expectation is returned with them."""
-        found = [self._known.get(state) for state in states]
-        #: The beams that each new mask is for.
+        found = [*map(self.known, positions)]
+        #: The matchers that each new mask is for.
         wanted: dict[Hashable, list[int]] = {}
-        for beam, state in enumerate(states):
-            if found[beam] is None:
-                is_shared = state is not None and (state in wanted or not matchers[beam].is_forced())
-                wanted.setdefault(state if is_shared else beam, []).append(beam)
+        for index, position in enumerate(positions):
+            if found[index] is None:
+                is_shared = position and (position[0] in wanted or not matchers[index].is_forced())
+                key = (position[0] if is_shared else position) if position else index
+                wanted.setdefault(key, []).append(index)
         if wanted:
-            new, seconds_each = self._computed(
-                [matchers[beams[0]] for beams in wanted.values()], seconds_each
-            )
-            for (key, beams), mask in zip(wanted.items(), _interned(new), strict=True):
-                for beam in beams:
-                    found[beam] = mask
-                if key is states[beams[0]]:
+            new, seconds_each = self._computed([matchers[some[0]] for some in wanted.values()], seconds_each)
+            for (key, some), mask in zip(wanted.items(), _interned(new), strict=True):
+                for index in some:
+                    found[index] = mask
+                if positions[some[0]]:
                     self._known[key] = mask
             while len(self._known) > _KEPT_MASKS:
                 del self._known[next(iter(self._known))]

@@ -4,6 +4,7 @@ import math
 import random
 
 import llguidance
+import numpy as np
 import pytest
 import torch
 import xgrammar
@@ -111,6 +112,81 @@ def test_shared_masks_equal_those_of_fresh_matchers(vocabulary):
             beams.move(chance.sample(legal, min(6, len(legal))))
 
 
+def record(**properties):
+    return {
+        "type": "object",
+        "properties": properties,
+        "required": [*properties],
+        "additionalProperties": False,
+    }
+
+
+TEXT, NUMBER, NULL = {"type": "string"}, {"type": "number"}, {"type": "null"}
+SHORT, WORD = {"type": "string", "minLength": 2, "maxLength": 3}, {"enum": ["ab", "ba", "b"]}
+#: In each, what some values hold bears on the masks, and what others hold does not.
+SCHEMAS = {
+    "free": {"type": "array", "items": record(a=TEXT, b=NUMBER), "minItems": 2, "maxItems": 3},
+    "bounded": record(a=SHORT, b={"type": "integer", "minimum": 5, "maximum": 120}, ab=WORD),
+    "pattern": record(a={"type": "string", "pattern": "^(a.|b..)$"}, b=TEXT),
+    "other keys": {"type": "object", "properties": {"a": TEXT, "b": WORD}, "additionalProperties": SHORT},
+    "references": {
+        **record(a={"$ref": "#/$defs/word"}, b={"anyOf": [{"$ref": "#"}, {"$ref": "#/properties/a"}]}),
+        "$defs": {"word": WORD},
+    },
+    "tuple": {"type": "array", "prefixItems": [TEXT, WORD, SHORT], "items": NUMBER},
+    "union by word": {"anyOf": [record(a={"const": "a"}, b=NUMBER), record(a=TEXT, b=NULL)]},
+    "union by length": {"anyOf": [record(a=record(a=SHORT), b=NUMBER), record(a=record(a=TEXT), b=NULL)]},
+    "union by type": {"anyOf": [record(a={"type": "integer"}, b=TEXT), record(a=NUMBER, b=NULL)]},
+    "constant objects": record(a={"enum": [{"a": "a", "b": 1}, {"a": "b", "b": 2}]}, b=TEXT),
+}
+
+
+@pytest.mark.parametrize("backend", ["llguidance", "xgrammar"])
+@pytest.mark.parametrize("compact", [False, True])
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_a_schemas_shared_masks_equal_those_of_fresh_matchers(vocabulary, name, compact, backend):
+    chance, constraint = random.Random(0), p.JsonSchema(SCHEMAS[name], compact=compact)
+    constraint._spec = constraint._spec._replace(backend=backend)
+    ready = constraint.loaded(vocabulary.tokenizer, False, has_last_word=False)
+    start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, ready._reach).start
+    # Few characters, so that values end and texts meet in one state.
+    likely = {bytes([byte]): 300 for byte in 'ab012.,:[]{}"é'.encode()} | {b'"': 900, b" ": 30, b"\\": 90}
+    for _ in range(4):
+        beams = Beams([ready], 8, vocabulary)
+        for _ in range(45):
+            rows, legal = beams.allowed(), []
+            for beam, (history, tokens) in enumerate(zip(beams.histories, rows, strict=True)):
+                matcher = start.copy()
+                assert all(map(matcher.accept, history))
+                bits = np.unpackbits(np.frombuffer(matcher.mask().bits, np.uint8), bitorder="little")
+                if tokens or not beam:  # another layout may have beaten it, but never the best
+                    assert {*tokens} - {END} == {*np.flatnonzero(bits[:SIZE])} - {END}, history
+                legal += [(beam, token) for token in tokens if token != END]
+            if not legal:
+                break
+            weights = [likely.get(vocabulary.pieces[token], 1) for _, token in legal]
+            beams.move([*dict.fromkeys(chance.choices(legal, weights, k=8))])
+
+
+def test_beams_that_differ_in_free_values_share_a_mask_and_a_matcher(vocabulary, monkeypatch):
+    schema = {"type": "array", "items": record(a=TEXT, b=NUMBER), "title": "Not seen before"}
+    beams, counts, fed = Beams([p.JsonSchema(schema)], 3, vocabulary), [], []
+    compute, consume = masks.Masks._computed, matching.Matching._consume
+    monkeypatch.setattr(masks.Masks, "_computed", lambda *args: counts.append(len(args[1])) or compute(*args))
+    monkeypatch.setattr(matching.Matching, "_consume", lambda *args: fed.append(1) or consume(*args))
+    texts = [f'[{{"a":"{letter * 20}","b":{digit * 9}}},'.encode() for letter, digit in ("a1", "b2", "c3")]
+    for column in zip(*texts, strict=True):
+        beams.allowed()
+        tokens = [vocabulary.pieces.index(bytes([byte])) for byte in dict.fromkeys(column)]
+        if len(beams.histories) > 1:
+            beams.move([(beam, tokens[beam % len(tokens)]) for beam in range(3)])
+        else:
+            beams.move([(0, token) for token in tokens])
+    assert set(counts) == {1}
+    assert len(counts) == 1 + len('[{"a":"","b":1}')
+    assert len(fed) < 2 * len(texts[0])
+
+
 def test_matchers_rest_while_masks_are_known_and_then_catch_up(vocabulary, monkeypatch):
     pattern, fed = "[a-c]{40}(ab|ba)[a-c]{3}the sea[a-c]+", []
     tokenizer = llguidance.LLTokenizer(vocabulary.tokenizer.backend_tokenizer.to_str(), eos_token=END)
@@ -167,6 +243,18 @@ def test_masks_from_several_threads_keep_their_order(vocabulary, monkeypatch, gr
     threaded, _ = masks.Masks().of(matchers, [None] * 7, seconds_each=1)
     assert threaded == [matcher.mask() for matcher in matchers]
     assert len(set(threaded)) == 3
+
+
+def test_a_forced_mask_is_kept_only_for_its_last_token(vocabulary):
+    ready = p.Regex("athe sea|bquick").loaded(vocabulary.tokenizer, False)
+    start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, ready._reach).start
+    known, matchers = masks.Masks(), [start.copy(), start.copy()]
+    positions = [("key", "state", vocabulary.pieces.index(letter)) for letter in (b"a", b"b")]
+    assert all(matcher.accept(position[2]) for matcher, position in zip(matchers, positions, strict=True))
+    found, _ = known.of(matchers, positions, 0)
+    assert found[0] != found[1]
+    assert [*map(known.known, [*positions, ("key", "state", END)])] == [*found, None]
+    assert known.name(positions[0]) != known.name(positions[1])
 
 
 def test_tokens_that_differ_in_white_space_pool_their_probability(vocabulary, place):
