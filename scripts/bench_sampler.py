@@ -87,7 +87,7 @@ class Run:
                 request.ext.search = Search(
                     SearchOptions(width, width, END_ID), PROMPT_LEN, request.py_max_new_tokens
                 )
-                sampler._state.searches.add(request.ext.search)
+                sampler._state.searches.watch(request.ext.search)
         context, self.batch = ScheduledRequests(), ScheduledRequests()
         context.context_requests = self.batch.generation_requests = self.requests
         state = sampler.sample_async(context, {"logits": next(inputs)[:batch]}, list(range(batch + 1)))

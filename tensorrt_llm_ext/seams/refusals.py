@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import dis
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ..telemetry import logger
@@ -28,15 +26,23 @@ NEEDS = (
 OUR_FAULT = "Internal error in tensorrt_llm_ext"
 
 
-@contextlib.contextmanager
-def refusing(state: EngineState) -> Iterator[None]:
-    """Turns any exception into a `RequestError`, since any other in a worker would shut the engine down."""
-    try:
-        yield
-    except Exception as error:
-        refused = _is_refusal(error)
-        state.counts["refusals" if refused else "internal_errors"] += 1
-        raise names.RequestError(str(error) if refused else our_fault(error)) from error
+class refusing:
+    """Turns any exception into a `RequestError`, since any other in a worker would shut the engine down.
+
+    A class, since every request passes through several.
+    """
+
+    def __init__(self, state: EngineState) -> None:
+        self._counts = state.counts
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            refused = _is_refusal(error)
+            self._counts["refusals" if refused else "internal_errors"] += 1
+            raise names.RequestError(str(error) if refused else our_fault(error)) from error
 
 
 def our_fault(error: Exception) -> str:

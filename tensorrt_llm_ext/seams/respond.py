@@ -87,7 +87,8 @@ def _respond(respond: Callable[..., object], executor: Executor, *args: object, 
 def _create_response(
     create: Callable[..., Response | None], request: Request, *args: object, **kwargs: object
 ) -> Response | None:
-    response = create(*args, **kwargs)
+    if (response := create(*args, **kwargs)) is None:  # as at most steps of a request that doesn't stream
+        return None
     for change in RESPONSE.handlers:
         if response is not None:
             response = change(request, response)

@@ -89,6 +89,13 @@ class ResultState:
     held: dict[int, str] = field(default_factory=dict)
 
 
+class Living(set[weakref.ref[object]]):
+    """True while something else holds one of its items. A `WeakSet` would run Python to say so."""
+
+    def watch(self, item: object) -> None:
+        self.add(weakref.ref(item, self.discard))
+
+
 @dataclass(eq=False)
 class EngineState:
     """Shared by an executor and its model engine, and holds neither. An `LLM` and its proxy have theirs."""
@@ -107,9 +114,9 @@ class EngineState:
     #: None when `max_beam_width` is 1.
     searcher: BeamSearcher | None = None
     #: Of the requests that are still held. While these are empty, a pass skips all work for them.
-    searches: weakref.WeakSet[Search] = field(default_factory=weakref.WeakSet)
-    chains: weakref.WeakSet[Chain] = field(default_factory=weakref.WeakSet)
-    stops: weakref.WeakSet[Stops] = field(default_factory=weakref.WeakSet)
+    searches: Living = field(default_factory=Living)
+    chains: Living = field(default_factory=Living)
+    stops: Living = field(default_factory=Living)
     #: Of the pass that is about to be sampled.
     results: StepResults | None = None
     #: Requests that have failed and are yet to be answered, with their messages.

@@ -85,7 +85,7 @@ def start_search(executor: Executor, request: Request) -> None:
             options, request.py_prompt_len, min(request.py_max_new_tokens, room), state.vocabulary
         )
         request.ext.search, request.ext.width = search, options.width
-        state.searches.add(search)
+        state.searches.watch(search)
 
 
 def _check_against_vocabulary(request: Submission, vocab_size: int) -> None:

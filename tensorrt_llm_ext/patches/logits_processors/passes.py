@@ -30,7 +30,7 @@ def start_chain(executor: Executor, request: Request) -> None:
             plan, request.get_tokens(0), request.py_request_id, state.vocabulary, request.ext.search
         )
         chain.beams_first, request.ext.chain = shapes.shows_beams_first(), chain
-        state.chains.add(chain)
+        state.chains.watch(chain)
 
 
 @PATCH.on(sample.SAMPLING)

@@ -72,7 +72,7 @@ def watch_for_stops(executor: Executor, request: Request) -> None:
         text = Text(asked.stop_strings)
     if text is not None or asked.token_ids:
         request.ext.stops = Stops(asked.token_ids, text)
-        state.stops.add(request.ext.stops)
+        state.stops.watch(request.ext.stops)
 
 
 @PATCH.on(respond.RESPONSE)
