@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tensorrt_llm_ext.prompts import mixed_prompt
-from tests.harness import models, oracle
+from tests.harness import hosts, models, oracle
 from tests.harness.requests import Request, answer_of, generate, sampling_params
 from tests.integration.embedding_prompts import PLACEHOLDER, assert_served, crowd, expected, rows, spoken
 
@@ -204,6 +204,8 @@ OTHER_ENGINES = {
         True,
     ),
 }
+if hosts.before_1_3():
+    del OTHER_ENGINES["block reuse in use_kv_cache_manager_v2"]  # no such setting
 
 
 def test_engines_that_cannot_serve_it_refuse_by_name(trtllm_host, engines):

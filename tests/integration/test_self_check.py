@@ -120,6 +120,12 @@ def refuse_with_id(request_id, *_):
     raise ValueError(f"id {request_id}")
 
 
+def prefilled_tokens(llm):
+    if hasattr(llm._executor, "dispatch_stats_thread"):  # before 1.3, it takes them from the engine
+        return sum(each["inflightBatchingStats"]["numCtxTokens"] for each in llm.get_stats(timeout=3))
+    return sum(each.inflight_batching_stats.num_ctx_tokens for each, _ in llm._executor.fetch_stats())
+
+
 def all_that_a_user_sees(llm):
     seen = {"counters": tensorrt_llm_ext.counters(llm), "random": (random.random(), torch.rand(1).item())}
     seen["stats"] = llm._executor.fetch_stats()
@@ -127,9 +133,7 @@ def all_that_a_user_sees(llm):
     prompt = random.Random(0).choices(range(models.VOCAB_SIZE // 8, models.VOCAB_SIZE // 2), k=29)
     first = llm.generate_async(prompt, sampling_params(llm, temperature=1.0, max_tokens=8)).result()
     seen["first"] = first.request_id, getattr(first, "cached_tokens", 0), first.outputs[0].token_ids
-    seen["prefills"] = sum(
-        each.inflight_batching_stats.num_ctx_tokens for each, _ in llm._executor.fetch_stats()
-    )
+    seen["prefills"] = prefilled_tokens(llm)
     seen["id in the engine"] = generate(llm, [Request([1], logits_processor=refuse_with_id)])[0].error
     return seen
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import models, oracle
+from tests.harness import hosts, models, oracle
 from tests.harness.processes import EngineError
 from tests.harness.requests import Request
 
@@ -76,8 +76,12 @@ def test_upstream_fails_to_start(trtllm_host, engines, arguments, message):
 def test_without_the_patch_a_wide_engine_cuts_a_narrow_request(trtllm_host, engines):
     arguments = {"max_seq_len": 256, "kv_cache_config": {"max_tokens": 1024}, "cuda_graph_config": None}
     engine = engines.get(trtllm_host, disable=("startup",), max_num_tokens=90, **arguments)
-    (answer,) = engine.generate([Request(models.prompt(1, 90), max_tokens=20, ignore_eos=True)])
-    assert len(answer.tokens[0]) == 6
+    requests = [Request(models.prompt(1, 90), max_tokens=20, ignore_eos=True)]
+    if hosts.before_1_3():  # it cuts deeper, below the length of its own warm-up
+        with pytest.raises(EngineError, match=r"maximum supported length \(64\)"):
+            engine.generate(requests)
+    else:
+        assert len(engine.generate(requests)[0].tokens[0]) == 6
 
 
 def what_the_estimate_held(llm, model, arguments):
