@@ -205,7 +205,8 @@ def test_beams_stay_within_the_window_of_a_cache_that_drops_blocks(trtllm_host, 
 
 
 def test_beams_are_refused_on_another_attention_backend(trtllm_host, engines):
-    engine = engines.get(trtllm_host, attn_backend="VANILLA", cuda_graph_config=None)
+    cache = {"tokens_per_block": 256}  # it uses one block a request, and 1.2.0rc1 doesn't see to that
+    engine = engines.get(trtllm_host, attn_backend="VANILLA", cuda_graph_config=None, kv_cache_config=cache)
     assert_refused(engine, BEAMS, "attention backend VanillaAttention")
 
 
