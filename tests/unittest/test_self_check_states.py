@@ -1,8 +1,13 @@
 """Which sources get the start-up check, and what `status` says of them. Nothing here imports TensorRT-LLM."""
 
+import runpy
+import shutil
+
 import pytest
 
+from scripts.record_upstream import record
 from tensorrt_llm_ext import cli
+from tensorrt_llm_ext.patches import self_check
 from tensorrt_llm_ext.patches.record import State
 from tensorrt_llm_ext.patches.self_check import PATCH, TESTED, digest
 from tensorrt_llm_ext.seams.source import SourceTree
@@ -24,12 +29,23 @@ def status(copy, capsys):
 @pytest.mark.parametrize("file", ["bindings.cpython-312-x86_64-linux-gnu.so", "_torch/pyexecutor/new.py"])
 def test_only_the_very_source_that_has_run_goes_unchecked(copy, file, monkeypatch):
     tree = SourceTree(copy.package)
-    assert TESTED.get(digest(tree)) == hosts.source_version(), "add its digest once the suite passes on it"
+    assert TESTED.get(digest(tree)) == hosts.source_version(), "see scripts/record_upstream.py"
     assert PATCH.probe(tree).state is State.NOT_NEEDED
     copy.write(file, "#")
     assert PATCH.probe(tree) is None
     monkeypatch.setenv("TLLM_EXT_UNTESTED", "1")
     assert PATCH.probe(tree).state is State.DISABLED
+
+
+def test_a_new_source_is_recorded_once(copy, tmp_path):
+    module = shutil.copyfile(self_check.__file__, tmp_path / "recorded.py")
+    copy.write("_torch/pyexecutor/new.py", "#")
+    record(copy.package, module)
+    text = module.read_text()
+    record(copy.package, module)
+    assert module.read_text() == text
+    recorded = runpy.run_path(str(module), run_name=f"{self_check.__name__}.recorded")["TESTED"]
+    assert recorded == TESTED | {digest(SourceTree(copy.package)): hosts.source_version()}
 
 
 def test_where_the_check_cannot_run_the_features_are_off_unless_forced(copy, capsys, monkeypatch):
