@@ -43,7 +43,7 @@ CASES = {
 }
 
 
-def grown_tokenizer(name, size=VOCAB_SIZE):
+def grown_tokenizer(name):
     """Letters are joined to letters, white space to white space, and punctuation to punctuation."""
     small, chance = transformers.AutoTokenizer.from_pretrained(name), random.Random(0)
     settings = json.loads(small.backend_tokenizer.to_str())
@@ -58,7 +58,7 @@ def grown_tokenizer(name, size=VOCAB_SIZE):
     for token, found in kinds.items():
         if len(token) <= 3 and not re.search("[A-Z]", token) and (found[0] or token[0] != "Ġ"):
             seconds.setdefault(found, []).append(token)
-    while len(ids) < size:
+    while len(ids) < VOCAB_SIZE:
         first = chance.choice(firsts)
         if first + (second := chance.choice(seconds[kinds[first]])) not in ids:
             ids[first + second] = len(ids)

@@ -181,10 +181,10 @@ class Bench:
             print(f"{label:32}{rate:12.1f}{latency:12.0f}{step:9.2f}{gap:11.2f}{worst:9.1f}", flush=True)
 
 
-def mixed(bench):
+def mixed(bench, count):
     for title, widths in (
-        ("widths 1 to 8", EVERY_WIDTH * 3),
-        ("80% plain, 20% width 8", [1, 1, 1, 1, 8] * 9),
+        ("widths 1 to 8", np.resize(EVERY_WIDTH, count or 24).tolist()),
+        ("80% plain, 20% width 8", np.resize([1, 1, 1, 1, 8], count or 45).tolist()),
     ):
         rows = {
             "upstream, all at width 8": ("upstream, width 8", bench.requests(widths, all_at=8)),
@@ -194,7 +194,7 @@ def mixed(bench):
         bench.compare(title, rows, 5)
 
 
-def steps(bench):
+def steps(bench, _):
     rows = {
         "upstream, 72 plain requests": ("upstream, 72 requests", bench.requests([1] * 72)),
         "ours, widths 1 to 8 twice": ("ours", bench.requests(EVERY_WIDTH * 2)),
@@ -202,8 +202,9 @@ def steps(bench):
     bench.compare("72 rows", rows, 5)
 
 
-def plain(bench):
-    bench.compare("plain only", {name: (name, bench.requests([1] * 16)) for name in NEEDS["plain"]}, 31)
+def plain(bench, count):
+    requests = bench.requests([1] * (count or 16))
+    bench.compare("plain only", {name: (name, requests) for name in NEEDS["plain"]}, 31)
 
 
 NEEDS = {
@@ -221,19 +222,26 @@ def main():
     parser.add_argument("parts", nargs="*", default="mixed", choices=NEEDS)
     parser.add_argument("--host", choices=hosts.TRTLLM_HOSTS, default="source")
     parser.add_argument("--model", choices=MODELS, default="small")
+    parser.add_argument("--layers", type=int, help="in the place of the model's own number")
+    parser.add_argument("--requests", type=int, help="in each run of `mixed` and `plain`")
+    parser.add_argument("--plain-only", action="store_true", help="the same as the part `plain`")
     args = parser.parse_args()
     if reason := hosts.why_absent(args.host):
         parser.error(reason)
-    parts = np.atleast_1d(args.parts).tolist()
+    parts = ["plain"] if args.plain_only else np.atleast_1d(args.parts).tolist()
+    model = MODELS[args.model]
+    if args.layers:
+        settings = model.config.to_dict() | {"num_hidden_layers": args.layers, "layer_types": None}
+        model = model._replace(config=type(model.config)(**settings))
     names = list(dict.fromkeys(name for part in parts for name in NEEDS[part]))
     if args.host != "wheel" and args.model != "small" and "upstream, width 8" in names:
         names.remove("upstream, width 8")  # the stand-in has no fast attention for native beams
     with contextlib.ExitStack() as stack:
-        bench = Bench(stack, args.host, MODELS[args.model], names)
+        bench = Bench(stack, args.host, model, names)
         bench.start(one_by_one="start-up" in parts)
         for part in (mixed, steps, plain):
             if part.__name__ in parts:
-                part(bench)
+                part(bench, args.requests)
 
 
 if __name__ == "__main__":
