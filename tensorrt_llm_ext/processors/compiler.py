@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from ..telemetry import logger
 from ..vocabulary import Vocabulary
 from . import layouts, schemas
+from .json_states import JsonStates, json_states
 from .libraries import SCHEMAS, Lexicon, Library, Matcher, Program, Reach, Source, Syntax
 from .masks import Masks
 from .regex_states import RegexStates
@@ -42,6 +43,7 @@ class Loaded(NamedTuple):
     start: Matcher
     reach: Reach
     regex_states: RegexStates | None
+    json_states: JsonStates | None
     #: Whether it is JSON with a choice of white space.
     has_layouts: bool
 
@@ -98,7 +100,7 @@ class Compiler:
             self.alike_tokens = layouts.alike_tokens(self.lexicon.pieces)
         start = self.lexicon.load(program, reach)
         states = RegexStates(spec.text, self._longest_token) if has_states else None
-        return Loaded(start, reach, states, has_layouts)
+        return Loaded(start, reach, states, json_states(spec.syntax, spec.text, program.library), has_layouts)
 
     def _compile(self, spec: Spec) -> Program:
         is_strict = spec.syntax in SCHEMAS and schemas.is_strict(spec.text)

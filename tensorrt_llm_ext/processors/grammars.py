@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import copy
-import functools
 import json
 import re
 from typing import Any, Literal
 
 from . import schemas
 from .compiler import Spec, compiler_for
-from .json_states import JsonStates
-from .libraries import SCHEMAS, Library, Program, Reach, reach_of
+from .libraries import Program, Reach, reach_of
 from .matching import Matching, MatchingBeams
 from .rule import Context, Recipe, Rule
 
 MAX_CHARACTERS = 1_000_000
 _LARK_RULE = re.compile(r"^[ \t]*(%llguidance\b|start\s*:(?!:=))", re.MULTILINE)
-#: xgrammar puts a pattern or a property's name between quotes as it is, though it may hold one.
-_MAY_BREAK_JSON = re.compile(r'"pattern|"format"|\\[^n]')
 
 
 class Constraint(Recipe):
@@ -61,8 +57,8 @@ class Constraint(Recipe):
         if context.beam_width == 1:
             return Matching(grammar, grammar.regex_states, compiler, context)
         # To follow a schema's state takes about as long as one mask, so it pays only for beams.
-        if states := _json_states(self._spec, program.library, self._reach):
-            return MatchingBeams(grammar, states, compiler, context, self._has_last_word)
+        if grammar.json_states:
+            return MatchingBeams(grammar, grammar.json_states, compiler, context, self._has_last_word)
         return MatchingBeams(grammar, grammar.regex_states, compiler, context, self._has_last_word)
 
     def _compiled(self, tokenizer: Any) -> Program:
@@ -70,17 +66,6 @@ class Constraint(Recipe):
             return self._program or compiler_for(tokenizer).program(self._spec)
         except ValueError as error:
             raise ValueError(f"{self.name}: {error}") from None
-
-
-@functools.lru_cache(32)
-def _json_states(spec: Spec, library: Library, reach: Reach) -> JsonStates | None:
-    """One for each set of masks, which the library and the reach bear on too."""
-    if library == "xgrammar":
-        # In its own grammar for any JSON, the mask after a value depends on the kind of value.
-        is_followed = spec.syntax in SCHEMAS and not _MAY_BREAK_JSON.search(spec.text)
-    else:
-        is_followed = spec.syntax in (*SCHEMAS, "any json")
-    return JsonStates(schemas.parsed(spec.text)) if is_followed else None
 
 
 class Regex(Constraint):

@@ -13,9 +13,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from . import schemas
+from .libraries import SCHEMAS, Library, Syntax
 
 #: This runs in the engine's loop, so a state that is more work is left to the library alone.
-_LONGEST, _DEEPEST, _MOST_SCHEMAS = 2000, 32, 400
+_LONGEST, _DEEPEST, _MOST_WORK = 2000, 32, 400
+#: Parsed, a schema can take 25 times its size.
+_LONGEST_SCHEMA = 100_000
 _KEPT_MOVES, _KEPT_PLACES = 1024, 256
 
 _LENGTHS = {"minLength", "maxLength"}
@@ -27,7 +30,7 @@ _FOLLOWED = _LENGTHS | {
 }
 _SCALARS = ("string", "integer", "number", "boolean", "null")
 #: A longer path could lead into a part that has an `$id`, and so references of its own.
-_REFERENCE = re.compile(r"#(?:/(\$defs|definitions)/([\w.-]+))?")
+_REFERENCE = re.compile(r"#(?:/(\$defs|definitions)/([\w.-]{1,200}))?")
 
 #: Only one that is known to be over.
 _LEXEME = re.compile(rb'\s*([][{}:,]|"[^"\\]*(?:\\.[^"\\]*)*"|[^][{}:,"\s]+(?=[][{}:,\s]))', re.S)
@@ -52,6 +55,8 @@ class _Place(NamedTuple):
     #: Whether what it holds may choose among options, and so bear on what follows.
     remembers: bool = True
     counts: bool = False
+    #: What it took to get here from the root.
+    work: int = 0
 
     def blurred(self, lexeme: bytes) -> bytes:
         if self.nodes is None:
@@ -63,7 +68,8 @@ class _Place(NamedTuple):
 
 
 class JsonStates:
-    def __init__(self, schema: object) -> None:
+    def __init__(self, schema: object, library: Library) -> None:
+        self._is_xgrammar = library == "xgrammar"
         #: Kept masks outlive it, so they don't name it by itself.
         self._name, self._root = object(), schema
         self._place = functools.lru_cache(_KEPT_PLACES)(self._next_place)
@@ -79,9 +85,10 @@ class JsonStates:
         while found := _LEXEME.match(text, position):
             position, lexeme = found.end(), found[1]
             if lexeme in b"[{":
-                frames = (*frames, lexeme)
-                if len(frames) > _DEEPEST:
+                # Not all of xgrammar's options allow white space, so that too would choose among them.
+                if len(frames) >= _DEEPEST or (self._is_xgrammar and self._place(frames).remembers):
                     return None
+                frames = (*frames, lexeme)
                 continue
             if lexeme in b"]}" and len(frames) > 1:
                 frames, lexeme = frames[:-1], frames[-1] + lexeme
@@ -99,33 +106,71 @@ class JsonStates:
 
     def _next_place(self, frames: tuple[bytes, ...]) -> _Place:
         if len(frames) == 1:
-            return self._described_by([self._root], False)
-        (nodes, remembers, _), frame = self._place(frames[:-1]), frames[-1]
+            return self._described_by([self._root], _Place(remembers=False))
+        outer, frame = self._place(frames[:-1]), frames[-1]
+        nodes = outer.nodes
         if nodes is not None and frame.startswith(b"["):
-            return self._described_by([n.get(w) for n in nodes for w in ("items", "prefixItems")], remembers)
+            return self._described_by([n.get(w) for n in nodes for w in ("items", "prefixItems")], outer)
         key = frame.rpartition(b"\0")[2].decode(errors="replace")
         if nodes is None or not key.endswith(":") or "\\" in key:
             return _Place()
         own = [_member(node.get("properties"), key[1:-2]) for node in nodes]
-        return self._described_by([*own, *(node.get("additionalProperties") for node in nodes)], remembers)
+        return self._described_by([*own, *(node.get("additionalProperties") for node in nodes)], outer)
 
-    def _described_by(self, pending: list[object], remembers: bool) -> _Place:
+    def _described_by(self, pending: list[object], outer: _Place) -> _Place:
         found: dict[int, schemas.Node] = {}
+        work = outer.work
         while pending:
+            if (work := work + 1) > _MOST_WORK:
+                return _Place()
             if isinstance(node := pending.pop(), list):
-                pending += node
+                pending += node[:_MOST_WORK]
             elif isinstance(node, dict) and id(node) not in found:
                 found[id(node)] = node
-                if "$ref" in node:
-                    if not (path := _REFERENCE.fullmatch(str(node["$ref"]))):
-                        return _Place()
-                    pending.append(_member(_member(self._root, path[1]), path[2]) if path[1] else self._root)
-                if not _FOLLOWED.issuperset(node) or len(found) > _MOST_SCHEMAS:
+                if not node.keys() <= _FOLLOWED:
                     return _Place()
-                unions = [node[word] for word in ("anyOf", "oneOf") if isinstance(node.get(word), list)]
-                remembers |= any(sum(map(_may_hold_values, options)) > 1 for options in unions)
-                pending += [unions, node.get("allOf")]
-        return _Place([*found.values()], remembers, any(_LENGTHS & node.keys() for node in found.values()))
+                if "$ref" in node:
+                    if (target := self._target(str(node["$ref"]))) is None:
+                        return _Place()
+                    pending.append(target)
+                pending += [node[word] for word in ("anyOf", "oneOf", "allOf") if word in node]
+        nodes = [*found.values()]
+        remembers = outer.remembers or any(map(self._has_options, nodes))
+        return _Place(nodes, remembers, any(_LENGTHS & node.keys() for node in nodes), work)
+
+    def _target(self, reference: str) -> object:
+        if not (path := _REFERENCE.fullmatch(reference)):
+            return None
+        return _member(_member(self._root, path[1]), path[2]) if path[1] else self._root
+
+    def _has_options(self, node: schemas.Node) -> bool:
+        """Whether one object or array may be read in two ways."""
+        # xgrammar may take a listed key for one of the others, which come last.
+        if (
+            self._is_xgrammar
+            and "properties" in node
+            and node.get("additionalProperties", False) is not False
+        ):
+            return True
+        unions = [node[word] for word in ("anyOf", "oneOf") if isinstance(node.get(word), list)]
+        return any(sum(map(_may_hold_values, options)) > 1 for options in unions)
+
+
+def json_states(syntax: Syntax, text: str, library: Library) -> JsonStates | None:
+    if len(text) > _LONGEST_SCHEMA:
+        return None
+    if library == "xgrammar":
+        # In its own grammar for any JSON, the mask after a value depends on the kind of value.
+        is_followed = syntax in SCHEMAS and not _xgrammar_may_break_json(text)
+    else:
+        is_followed = syntax in (*SCHEMAS, "any json")
+    return JsonStates(schemas.parsed(text), library) if is_followed else None
+
+
+def _xgrammar_may_break_json(text: str) -> bool:
+    """It puts a pattern or a property's name between quotes as it is, though that may hold one, and it takes
+    the point in a number's bound for any character."""
+    return bool(re.search(r'"pattern|"format"|\\[^n]', text)) or ('"number"' in text and 'imum"' in text)
 
 
 def _member(node: object, name: str) -> object:

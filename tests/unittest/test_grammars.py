@@ -11,7 +11,17 @@ import xgrammar
 
 from tensorrt_llm_ext import processors as p
 from tensorrt_llm_ext.embedded import GuidedDecodingParams, SamplingParams
-from tensorrt_llm_ext.processors import compiler, forking, grammars, libraries, masks, matching, plan, step
+from tensorrt_llm_ext.processors import (
+    compiler,
+    forking,
+    grammars,
+    json_states,
+    libraries,
+    masks,
+    matching,
+    plan,
+    step,
+)
 
 from .moving_beams import END, SIZE, Beams, walk
 
@@ -166,6 +176,68 @@ def test_a_schemas_shared_masks_equal_those_of_fresh_matchers(vocabulary, name, 
                 break
             weights = [likely.get(vocabulary.pieces[token], 1) for _, token in legal]
             beams.move([*dict.fromkeys(chance.choices(legal, weights, k=8))])
+
+
+def allowed_after(vocabulary, constraint, text):
+    beams = Beams([constraint.loaded(vocabulary.tokenizer, False, has_last_word=False)], 2, vocabulary)
+    for letter in text:
+        beams.allowed()
+        beams.move([(0, vocabulary.pieces.index(letter.encode()))])
+    return beams.allowed()[0]
+
+
+@pytest.mark.parametrize(
+    ("backend", "schema", "texts"),
+    [
+        # To xgrammar a listed key may also be one of the others, after which no listed key may follow.
+        (
+            "xgrammar",
+            {"type": "object", "properties": {"a": NUMBER, "b": NUMBER}, "additionalProperties": TEXT},
+            ['{"a":123,"b":', '{"a":"a","b":'],
+        ),
+        # It takes the point in a bound for any character.
+        ("xgrammar", record(a={"type": "number", "minimum": 0.5}), ['{"a":1}', '{"a":0}']),
+        # Its constants have no white space.
+        (
+            "xgrammar",
+            {"anyOf": [record(a={"const": [1]}, b=NUMBER), record(a={"type": "array"}, b=NULL)]},
+            ['{"a": [1],"b":', '{"a":[ 1],"b":'],
+        ),
+        (
+            "llguidance",
+            {"$ref": "#/definitions/0", "definitions": [{"enum": ["aab", "bba"]}]},
+            ['"aa', '"bb'],
+        ),
+    ],
+)
+def test_texts_that_the_library_tells_apart_share_no_mask(vocabulary, backend, schema, texts):
+    constraint = grammars.guide(GuidedDecodingParams(json=schema), backend)
+    ready, right = constraint.loaded(vocabulary.tokenizer, False), []
+    start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, ready._reach).start
+    for text in texts:
+        matcher = start.copy()
+        assert all(matcher.accept(vocabulary.pieces.index(letter.encode())) for letter in text)
+        bits = np.unpackbits(np.frombuffer(matcher.mask().bits, np.uint8), bitorder="little")
+        right.append(np.flatnonzero(bits[:SIZE]).tolist())
+    assert [allowed_after(vocabulary, constraint, text) for text in texts] == right
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [{"anyOf": [True] * 10_000}, {"additionalProperties": {"$ref": "#"}, "allOf": [{"title": "a"}] * 90}],
+)
+def test_the_work_on_a_text_does_not_grow_with_its_schema(vocabulary, monkeypatch, schema):
+    looks, member = [], json_states._member
+    monkeypatch.setattr(json_states, "_member", lambda *args: looks.append(1) or member(*args))
+    allowed_after(vocabulary, p.JsonSchema({"additionalProperties": schema}), '{"a":' * 20)
+    assert 0 < len(looks) < 500
+
+
+def test_a_long_schema_is_not_kept_as_objects(vocabulary):
+    known = compiler.compiler_for(vocabulary.tokenizer)
+    specs = [p.JsonSchema({"examples": [{}] * count})._spec for count in (100, 100_000)]
+    loaded = [known.load(spec, known.program(spec), "all") for spec in specs]
+    assert [each.json_states is None for each in loaded] == [False, True]
 
 
 def test_beams_that_differ_in_free_values_share_a_mask_and_a_matcher(vocabulary, monkeypatch):
