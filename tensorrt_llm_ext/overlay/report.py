@@ -2,7 +2,14 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
+from .. import settings
 from ..patches.record import Finding, State
+from ..seams.features import samples_our_way
+
+if TYPE_CHECKING:
+    from ..seams.api import LlmArgs
 
 #: What users call the work of these patches.
 _FEATURES = {
@@ -35,8 +42,16 @@ class Status(dict[str, Finding]):
             f"{state.value}: {', '.join(names)}" for state in State if (names := self.named(state))
         )
 
-    def in_brief(self) -> str:
-        """The features that are on, and the patches that are off, if any."""
+    def cause_of(self, name: str) -> str:
+        """The patch whose own state has decided this one's."""
+        return self.cause_of(self[name].follows) if self[name].follows else name
+
+    def in_brief(self, llm_args: LlmArgs | None) -> str:
+        """The features that this engine gets, and the patches that are off, if any."""
+        # Only where the sampler's probes have passed do the arguments have the fields that this reads.
+        is_aside = self["beam_sampler"].state.fault_is_gone and not (llm_args and samples_our_way(llm_args))
+        if is_aside or settings.read().withdrawal:
+            return "this engine samples as it does without the import"
         on = [words for name, words in _FEATURES.items() if self[name].state.fault_is_gone]
         off = Status({name: finding for name, finding in self.items() if not finding.state.fault_is_gone})
         return "; ".join(filter(None, [f"features: {', '.join(on) or 'none'}", off.summary()]))
@@ -48,8 +63,7 @@ class Status(dict[str, Finding]):
             if self[name].state.fault_is_gone:
                 working.append(words)
                 continue
-            while self[name].follows:
-                name = self[name].follows
+            name = self.cause_of(name)
             broken.append(f"{words}: {name} is {self[name].state.value} ({_in_short(self[name])})")
         check = self["self_check"]
         note = [_HOW_KNOWN[check.state].format(check.reason)] if working and check.state in _HOW_KNOWN else []

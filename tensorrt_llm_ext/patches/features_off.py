@@ -1,4 +1,4 @@
-"""Refuses our processors and mixed prompts where the patch that would serve them is off.
+"""Refuses our processors and embedding prompts where the patch that would serve them is off.
 
 It has no case for `verify`, since on a sound installation it has nothing to do.
 """
@@ -8,8 +8,9 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from ..seams import features, submit
-from .record import Patch
+from .. import settings
+from ..seams import features, shapes, submit
+from .record import Patch, State
 
 if TYPE_CHECKING:
     from ..seams.api import Llm, Params
@@ -28,18 +29,17 @@ _PACKAGE = __name__.partition(".")[0]
 
 
 @PATCH.on(submit.IS_OUR_PROMPT)
-def is_mixed(prompt: object) -> bool:
-    from ..prompts.forms import MixedPrompt
+def needs_our_embeddings(prompt: object) -> bool:
+    """Given a dict with token ids too, an upstream that has no embedding prompts would drop the rows."""
+    from ..prompts.forms import MixedPrompt, is_embedding_prompt
 
-    return isinstance(prompt, MixedPrompt)
+    return isinstance(prompt, MixedPrompt) if shapes.takes_embeddings() else is_embedding_prompt(prompt)
 
 
 @PATCH.on(submit.PROMPT)
 def refuse_unserved(llm: Llm, prompt: object, params: Params | None, disaggregated: bool) -> object:
-    # The patch itself would take the other forms, though it is off for this engine.
-    is_aside = features.why_aside(llm.args) and isinstance(prompt, dict) and "prompt_embeds" in prompt
-    if is_mixed(prompt) or is_aside:
-        _require(llm, "prompt_embeds", "prompt_embeds" if is_aside else "mixed_prompt()")
+    if needs_our_embeddings(prompt):
+        _require(llm, "prompt_embeds", "prompt_embeds" if isinstance(prompt, dict) else "mixed_prompt()")
     if given := getattr(params, "logits_processor", None):
         from ..processors.protocol import Processor
         from ..processors.rule import Recipe
@@ -51,11 +51,23 @@ def refuse_unserved(llm: Llm, prompt: object, params: Params | None, disaggregat
 
 
 def _require(llm: Llm, patch_name: str, feature: str) -> None:
+    # After a failed start, `status` in another process would show the patch as applied.
+    remedy = f"run `python -m {_PACKAGE} verify`, and if that passes, start with TLLM_EXT_UNTESTED=1"
     if reason := features.why_aside(llm.args):
-        raise ValueError(f"{feature} needs the patch {patch_name}, which is off for this engine: {reason}.")
-    finding = sys.modules[_PACKAGE].status()[patch_name]
-    if not finding.state.fault_is_gone:
-        raise ValueError(
-            f"{feature} needs the patch {patch_name}, which is {finding.state.value}: {finding.reason}. Send "
-            f"the request without it, or see `python -m {_PACKAGE} status` for how to get the patch."
-        )
+        state = "off for this engine"
+    else:
+        found = sys.modules[_PACKAGE].status()
+        if found[patch_name].state.fault_is_gone:
+            return
+        cause = found.cause_of(patch_name)
+        state, reason = found[patch_name].state.value, found[cause].reason
+        if cause != patch_name:
+            reason = f"it depends on {cause} ({reason})"
+        if found[cause].state is State.DISABLED:
+            remedy = f"take {cause} out of TLLM_EXT_DISABLE"
+        elif not settings.read().withdrawal:
+            remedy = f"use a TensorRT-LLM on which `python -m {_PACKAGE} status` shows it as applied"
+    raise ValueError(
+        f"{feature} needs the patch {patch_name}, which is {state}: {reason}. "
+        f"Send the request without it, or {remedy}."
+    )

@@ -50,7 +50,7 @@ class Report(NamedTuple):
 def announce(llm_args: LlmArgs | None) -> None:
     package = sys.modules[_PACKAGE]
     # As a warning: Python hides anything milder from a user who has not set up logging.
-    logger.warning("%s %s; %s", _PACKAGE, package.__version__, package.status().in_brief())
+    logger.warning("%s %s; %s", _PACKAGE, package.__version__, package.status().in_brief(llm_args))
 
 
 @PATCH.on(workers.RANKS_READY)

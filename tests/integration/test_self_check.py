@@ -192,6 +192,19 @@ def test_an_engine_that_cannot_be_checked_keeps_its_patches(process):
     oracle.assert_matches("llama", [FULL], answers)
 
 
+def test_an_engine_that_keeps_upstreams_sampler_claims_no_features(process):
+    def start_with_drafts(_):
+        from tensorrt_llm.llmapi import NGramDecodingConfig
+
+        drafts = NGramDecodingConfig(max_draft_len=2, max_matching_ngram_size=2)
+        with checking() as (log, start):
+            start(max_beam_width=1, speculative_config=drafts, disable_overlap_scheduler=True)
+            return log
+
+    (line,) = process.call(start_with_drafts)
+    assert line.endswith("this engine samples as it does without the import")
+
+
 def test_upstream_may_take_any_time_under_a_caller_of_ours():
     """As in `serve` with the worker in its process, or under a patch that stands round the warm-up."""
     from tensorrt_llm_ext.patches.self_check.ranks import PatchHangs, _interrupting_hangs
@@ -238,6 +251,7 @@ def test_a_failure_leaves_a_working_engine_and_one_warning(process, fault, cause
     assert sorted(full.tokens) == sorted(oracle.expected_tokens("llama", FULL))
     assert "is not equal to max_beam_width" in narrow.error
     assert "logits_processors, which is unsupported" in banned.error and cause in banned.error
+    assert "TLLM_EXT_UNTESTED=1" in banned.error
     assert status["dead_loop"].state == dead_loop
     assert new_models == 1
 
@@ -276,7 +290,7 @@ def test_a_healthy_engine_keeps_the_patches_when_another_fails(process):
             return log, generate(healthy, [PLAIN, NARROW]), generate(failed, [FULL, NARROW, banned])
 
     log, healthy, (full, narrow, banned) = process.call(start_both)
-    assert len(lines(log, "again without")) == 1
+    assert len(lines(log, "again without")) == len(lines(log, "samples as it does without the import")) == 1
     oracle.assert_matches("llama", [PLAIN, NARROW], healthy)
     assert sorted(full.tokens) == sorted(oracle.expected_tokens("llama", FULL))
     assert "is not equal to max_beam_width" in narrow.error

@@ -93,8 +93,9 @@ def _build_without_patches(llm: Llm, build: Callable[[], None], failure: Withdra
         raise
     logger.warning(
         f"{_PACKAGE} has started this engine again without its features, since {failure.reason}. It serves "
-        "as TensorRT-LLM does alone: one beam width, and no processors or prompts of ours. Please report "
-        f"it, with the output of `python -m {_PACKAGE} verify --model NAME_OR_DIR --json FILE`."
+        "as TensorRT-LLM does alone: one beam width, no processors or prompts of ours, and no "
+        "guided_decoding without a guided_decoding_backend. Please report it, with the output of "
+        f"`python -m {_PACKAGE} verify --model NAME_OR_DIR --json FILE`."
     )
 
 
