@@ -61,7 +61,7 @@ CHANGES_OF_MEANING = {
     "negative_ids_are_padding": Mutant(ENGINE, INPUTS, _CACHED, "{} if request.py_request_id >= 0 else 1"),
     "one_cached_token_too_few": Mutant(ENGINE, INPUTS, _CACHED, "max(1, {} - 1)", same_to_upstream=False),
     "one_too_few_in_high_slots": Mutant(
-        ENGINE, INPUTS, _CACHED, "{} - ((request.py_seq_slot or 0) >= self.get_max_num_sequences())"
+        ENGINE, INPUTS, _CACHED, "{} - ((request.py_batch_idx or 0) >= self.get_max_num_sequences())"
     ),
     # Slots. A row has its request's slot, and only its `py_batch_idx` leads to its own token.
     "slot_by_its_other_name": Mutant(ENGINE, INPUTS, _SLOT, "request.py_seq_slot", arguments=_SPAWNED),
