@@ -17,16 +17,24 @@ from .hosts import ROOT, source_root
 #: Tests that take a host but are about the overlay itself: its start-up, wrappers and counters.
 OVERLAY_TESTS = (
     "test_allreduce_guard.py::test_on_two_ranks_with_and_without_the_patch",
+    "test_launch_guards.py::test_only_the_value_checks_touch_the_device",
+    "test_no_harm.py::test_other_engines_keep_upstreams_sampler",
+    "test_no_harm.py::test_ray_starts_with_one_warning",
     "test_no_harm.py::test_lora_and_multimodal_requests_pass_through",
     "test_no_harm.py::test_requests_for_other_backends_pass_through",
     "test_parallel_startup.py::test_a_rank_with_other_patch_states",
     "test_parallel_startup.py::test_counters",
+    "test_parallel_startup.py::test_engines_in_one_process_count_apart",
     "test_parallel_startup.py::test_ranks_under_mpirun_get_the_overlay",
     "test_parallel_startup.py::test_spawned_ranks",
     "test_parallel_startup.py::test_the_rpc_orchestrator",
     "test_parallel_startup.py::test_upstreams_launcher",
     "test_pinned_inputs.py::test_every_refill_waits_for_the_last_copies",
+    "test_request_fields.py::test_a_fault_of_ours_is_logged_counted",
+    "test_request_fields.py::test_the_status",
+    "test_serve.py::test_the_counters",
     "test_serve.py::test_the_server_announces_the_patches",
+    "test_serve.py::test_the_status",
     "test_verify.py",
 )
 _IDENTITY = ("-c", "user.name=Tester", "-c", "user.email=tester@localhost", "-c", "commit.gpgsign=false")
@@ -34,7 +42,9 @@ _IDENTITY = ("-c", "user.name=Tester", "-c", "user.email=tester@localhost", "-c"
 
 def pytest_itemcollected(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    if params.get("trtllm_host") == "fork" and any(name in item.nodeid for name in OVERLAY_TESTS):
+    if params.get("host", params.get("trtllm_host")) == "fork" and any(
+        name in item.nodeid for name in OVERLAY_TESTS
+    ):
         item.add_marker(pytest.mark.skip(reason="a fork has no overlay"))
 
 

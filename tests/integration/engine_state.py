@@ -39,6 +39,17 @@ def count_of(llm, event):
     return tensorrt_llm_ext.counters(llm)[event]
 
 
+@contextlib.contextmanager
+def counting(host, engine, event, is_expected):
+    """Asserts `is_expected` of the events within. A fork has no counters."""
+    if host == "fork":
+        yield
+        return
+    before = engine.call(count_of, event)
+    yield
+    assert is_expected(engine.call(count_of, event) - before)
+
+
 def held(llm):
     """What requests hold on an engine that has gone idle. Each value should be 0."""
     if type(llm).__module__.startswith("tensorrt_llm_ext"):

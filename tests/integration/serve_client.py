@@ -1,6 +1,6 @@
 """Starts `python -m tensorrt_llm_ext serve`, and notes what the `openai` client gets from it.
 
-`python -m tests.integration.serve_client FILE ARGUMENTS...` writes the notes to FILE. It runs beside the
+`python -m tests.integration.serve_client FILE HOST ARGUMENTS...` writes the notes to FILE. It runs beside the
 server because that one's network namespace has only its own loopback.
 """
 
@@ -89,17 +89,21 @@ async def latest_steps(client, url):
     return sorted(steps, key=lambda step: step["iter"])
 
 
-async def steps_of_two_beams(url):
-    return json.loads(await asyncio.to_thread(fetch, f"{url}/ext/status"))["counters"]["steps.width_2"]
+async def progress_of_beams(url, has_status):
+    """It changes once beams are running. Some versions give no statistics until the engine is idle."""
+    if has_status:
+        return json.loads(await asyncio.to_thread(fetch, f"{url}/ext/status"))["counters"]["steps.width_2"]
+    steps = json.loads(await asyncio.to_thread(fetch, f"{url}/metrics"))
+    return any(step["kvCacheStats"]["usedNumBlocks"] > IDLE_BLOCKS + 1 for step in steps)
 
 
-async def drop(client, url, stream):
+async def drop(client, url, stream, has_status):
     """Hangs up on a long request. The steps from its start until the cache is empty, at most its length."""
     start = (await latest_steps(client, url))[-1]["iter"]
     hog = {"max_tokens": HOG_TOKENS, "ignore_eos": True, "use_beam_search": True, "n": 2}
-    before = await steps_of_two_beams(url)  # some versions give no statistics until the engine is idle
+    before = await progress_of_beams(url, has_status)
     answer = asyncio.create_task(ask(client, "completions", stream, hog))
-    while await steps_of_two_beams(url) == before:
+    while await progress_of_beams(url, has_status) == before:
         assert not answer.done(), answer.result()
     answer.cancel()
     while True:
@@ -109,7 +113,7 @@ async def drop(client, url, stream):
             return {"steps": steps, "blocks": blocks}
 
 
-async def visit(url):
+async def visit(url, has_status):
     http = openai.DefaultAsyncHttpxClient(trust_env=False)
     client = openai.AsyncOpenAI(
         base_url=f"{url}/v1", api_key="-", max_retries=0, timeout=90, http_client=http
@@ -119,17 +123,18 @@ async def visit(url):
     asks["several prompts"] = ask(client, "completions", True, BAD["too_wide"][0], [PROMPT, PROMPT])
     notes = dict(zip(asks, await asyncio.gather(*asks.values()), strict=True))
     for stream in (False, True):
-        notes[key("dropped", stream)] = await drop(client, url, stream)
+        notes[key("dropped", stream)] = await drop(client, url, stream, has_status)
     named = {"max_tokens": 3, "logits_processors": [{"name": "always", "args": {"token": 5}}]}
     notes["named"] = await ask(client, "completions", False, named)
     shop = {"catalogue": {"name": "shop", "exclude": ["red hat"]}}
     notes["catalogue"] = await ask(client, "chat", False, GOOD["beams"] | {"n": 2} | shop)
-    notes["prometheus"] = [fetch(f"{url}/prometheus/metrics").decode() for _ in range(2)]
-    notes["status"] = json.loads(fetch(f"{url}/ext/status"))
+    if has_status:
+        notes["prometheus"] = [fetch(f"{url}/prometheus/metrics").decode() for _ in range(2)]
+        notes["status"] = json.loads(fetch(f"{url}/ext/status"))
     return notes
 
 
-def main(file, *arguments):
+def main(file, host, *arguments):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url, address = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
@@ -141,7 +146,7 @@ def main(file, *arguments):
                 fetch(f"{url}/health")
                 break
             time.sleep(0.3)
-        notes = asyncio.run(visit(url))
+        notes = asyncio.run(visit(url, has_status=host != "fork"))
     finally:
         server.send_signal(signal.SIGINT)
         status = server.wait()

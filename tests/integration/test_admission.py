@@ -9,7 +9,7 @@ import pytest
 from tests.harness import models, oracle
 from tests.harness.requests import Request, answer_of, generate, sampling_params
 
-from .engine_state import assert_idle, assert_served, count_of, executor_of, loop_error
+from .engine_state import assert_idle, assert_served, counting, executor_of, loop_error
 from .odd_models import WINDOW, sliding_model  # noqa: F401
 
 #: Twenty blocks of 32 tokens.
@@ -97,9 +97,8 @@ def test_without_the_patch_they_end_the_loop(trtllm_host, engines):
 )
 def test_what_can_never_fit_is_refused_by_name(host, engines, request_, words):
     engine = engines.get(host, **TIGHT)
-    before = engine.call(count_of, "refusals")
-    assert_refused(engine, request_, words)
-    assert engine.call(count_of, "refusals") == before + 1
+    with counting(host, engine, "refusals", lambda count: count == 1):
+        assert_refused(engine, request_, words)
     assert_idle(engine)
 
 

@@ -10,7 +10,7 @@ from tests.harness import models
 from tests.harness.processes import run_python
 from tests.harness.requests import Request
 
-from .engine_state import assert_served, count_of
+from .engine_state import assert_served, counting
 from .odd_models import unaligned_model  # noqa: F401
 
 CUSTOM = {"allreduce_strategy": "TWOSHOT"}
@@ -21,9 +21,9 @@ WORKSPACE_BYTES = 4096
 @pytest.mark.covers("allreduce_guard")
 def test_a_model_with_unaligned_rows_is_served(trtllm_host, engines, ranks, unaligned_model):  # noqa: F811
     engine = engines.get(trtllm_host, unaligned_model, **CUSTOM, **ranks)
-    before = engine.call(count_of, "allreduce_fallbacks")
-    assert_served(engine, REQUESTS, unaligned_model)
-    assert (engine.call(count_of, "allreduce_fallbacks") > before) == ("tensor_parallel_size" in ranks)
+    reduces = "tensor_parallel_size" in ranks
+    with counting(trtllm_host, engine, "allreduce_fallbacks", lambda count: (count > 0) == reduces):
+        assert_served(engine, REQUESTS, unaligned_model)
 
 
 def test_on_two_ranks_with_and_without_the_patch(trtllm_host):

@@ -74,7 +74,7 @@ def serve_beside_neighbours(llm, odd):
             futures.append((fields, error))
         if len(futures) == 1:
             near = [llm.generate_async(r.prompt, sampling_params(llm, **r.fields)) for r in NEIGHBOURS]
-    return [(fields, answer_of(future)) for fields, future in futures], list(map(answer_of, near))
+    return [(repr(fields), answer_of(future)) for fields, future in futures], list(map(answer_of, near))
 
 
 def assert_isolated(engine, odd):
@@ -85,7 +85,7 @@ def assert_isolated(engine, odd):
         for fields, answer in answers
         if not (is_clear(answer.error) if answer.error else all(o.finish_reason for o in answer.outputs))
     ]
-    assert not faults, "\n".join(f"{fields!r:.150}: {error!s:.200}" for fields, error in faults)
+    assert not faults, "\n".join(f"{fields:.150}: {error!s:.200}" for fields, error in faults)
 
 
 def is_clear(error):

@@ -386,15 +386,19 @@ def test_the_status_has_what_the_package_and_the_worker_know(engines, trtllm_hos
     assert status["counters"]["refusals"] == before["refusals"] + 1
 
 
-def on_an_engine_with_upstreams_sampler(llm):
+def with_upstreams_sampler(llm, function, *args):
     with mock.patch.object(llm, "args", llm.args.model_copy(update={"sampler_type": "TRTLLMSampler"})):
-        fields = ({"bad_words": ["a"]}, {"allowed_token_ids": [5]})
-        return ask_all(llm, [("chat", False, GREEDY | each) for each in fields]), read_status(llm)["features"]
+        return function(llm, *args)
 
 
 def test_a_field_is_refused_where_it_would_be_ignored(engines, trtllm_host):
-    refusals, features = engines.get(trtllm_host).call(on_an_engine_with_upstreams_sampler)
+    asks = [("chat", False, GREEDY | each) for each in ({"bad_words": ["a"]}, {"allowed_token_ids": [5]})]
+    refusals = engines.get(trtllm_host).call(with_upstreams_sampler, ask_all, asks)
     assert all(status == 400 and "sampler_type" in message for status, message in refusals)
+
+
+def test_the_status_leaves_out_what_upstreams_sampler_rules_out(engines, trtllm_host):
+    features = engines.get(trtllm_host).call(with_upstreams_sampler, read_status)["features"]
     assert not features["penalties"] and features["prompt_embeds"]
 
 

@@ -37,7 +37,7 @@ def visit(host, folder, *arguments):
     ours = ["--processors", "tests.integration.named_processors", "--catalogue", f"shop={items}:title"]
     arguments = [*ours, models.path("llama"), *LIMITS, "--extra_llm_api_options", str(config), *arguments]
     code, log = run_python(
-        host, ["-m", serve_client.__name__, str(folder / "notes"), *arguments], spawns=True
+        host, ["-m", serve_client.__name__, str(folder / "notes"), host, *arguments], spawns=True
     )
     assert code == 0, log[-8000:]
     return {**json.loads((folder / "notes").read_text()), "log": log}
@@ -122,6 +122,9 @@ def test_the_server_announces_the_patches_and_stops_when_told(notes):
 def test_the_operators_processors_and_catalogues_are_served(notes):
     assert notes["named"] == [[models.tokenizer("llama").decode([5] * 3), "length"]]
     assert sorted(notes["catalogue"]) == [["blue hat", "stop"], ["the fox", "stop"]]
+
+
+def test_the_status_lists_the_catalogues(notes):
     assert notes["status"]["catalogues"]["shop"] == {"items": 3, "changeable": False}
 
 
@@ -240,7 +243,7 @@ def ignored_in_a_chat(llm):
     from tensorrt_llm.serve.openai_protocol import ChatCompletionRequest
 
     request = ChatCompletionRequest(model="m", messages=serve_client.MESSAGES, frequency_penalty=1)
-    return request.to_sampling_params().prompt_ignore_length
+    return int(request.to_sampling_params().prompt_ignore_length)
 
 
 def threads_that_wait_for_a_trial(llm):
