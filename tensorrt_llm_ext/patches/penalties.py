@@ -72,7 +72,7 @@ def with_penalties(executor: Executor, request: Submission) -> Submission:
         return request
     if params.bad is not None and params._bad_word_ids is None:
         raise ValueError("bad needs a tokenizer, and the engine has none; use bad_token_ids")
-    if not (recipes := penalties.penalties(params, params._get_bad_words())):
+    if not (recipes := penalties.penalties(params, None if params.bad is None else params._bad_word_ids)):
         return request
     moved = (name for name in penalties.FIELDS if name != "min_tokens")
     return envelope.enclose(request, Penalties(recipes), **dict.fromkeys(moved))

@@ -35,10 +35,10 @@ _MAX_SCALE = 1e6
 _STEPS_PER_SHARING = 64
 
 
-def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
+def penalties(params: Any, bad: list[list[int]] | None = None) -> list[Recipe]:
     """The rules that `params` ask for, in `transformers`' order. Neutral values ask for none.
 
-    `bad_words`, as token sequences, stand in for `params.bad` and `params.bad_token_ids`.
+    `bad`, as token sequences, stands in for `params.bad`.
     """
     recipes: list[Recipe] = []
     if params.embedding_bias is not None:
@@ -53,10 +53,8 @@ def penalties(params: Any, bad_words: list[Any] | None = None) -> list[Recipe]:
         raise ValueError(f"no_repeat_ngram_size must not be negative, got {ngram_size}")
     if 0 < ngram_size < _NO_NGRAM_LIMIT:
         recipes.append(NoRepeatNgram(ngram_size))
-    if bad_words is None:
-        texts = [params.bad] if isinstance(params.bad, str) else params.bad or []
-        bad_words = [*(params.bad_token_ids or []), *texts]
-    if bad_words:
+    texts = [params.bad] if isinstance(params.bad, str) else params.bad or []
+    if bad_words := [*(params.bad_token_ids or []), *(texts if bad is None else bad)]:
         recipes.append(BadWords(bad_words))
     if (min_tokens := _integer(params, "min_tokens")) > 0:
         recipes.append(MinTokens(min_tokens))

@@ -22,6 +22,10 @@ def as_list(values: Any, what: str) -> list[Any]:
 
 def as_ids(values: Any, what: str) -> np.ndarray:
     """int64 [count]."""
+    return np.array(as_id_list(values, what), dtype=np.int64)
+
+
+def as_id_list(values: Any, what: str) -> list[int]:
     try:
         ids = list(map(operator.index, as_list(values, what)))
     except TypeError as error:
@@ -29,7 +33,7 @@ def as_ids(values: Any, what: str) -> np.ndarray:
     if ids and not 0 <= min(ids) <= max(ids) < _ID_LIMIT:
         wrong = min(ids) if min(ids) < 0 else max(ids)
         raise ValueError(f"{what} must be token ids from 0 to 2**31 - 1, got {wrong}")
-    return np.array(ids, dtype=np.int64)
+    return ids
 
 
 def texts_and_sequences(values: Iterable[object], what: str) -> tuple[list[str], list[list[int]]]:

@@ -12,7 +12,7 @@ import torch
 from ..transfer import upload
 from .edits import Edits
 from .rule import Context, Move, Recipe, Rule
-from .token_ids import as_ids, as_list, check_in_vocabulary, encode
+from .token_ids import as_id_list, as_ids, as_list, check_in_vocabulary, encode
 
 #: Up to this many places a step join the batch's edits. More stay on the device, at one kernel a request.
 _MOST_BATCHED = 4096
@@ -30,20 +30,20 @@ class Ban(Recipe):
         self._texts: list[str] = []
         #: By the tokens that precede them.
         self._after: dict[tuple[int, ...], list[int]] = {}
-        singles = []
-        for entry in as_list(banned, f"{self.name}'s entries"):
-            if isinstance(entry, str):
-                self._texts.append(entry)
-            elif not isinstance(entry, Iterable):
+        singles, what = [], f"{self.name}'s entries"
+        for entry in as_list(banned, what):
+            if isinstance(entry, int) or not isinstance(entry, Iterable):  # the first test is much quicker
                 singles.append(entry)
-            elif len(sequence := as_ids(entry, f"{self.name}'s entries").tolist()) > 1:
+            elif isinstance(entry, str):
+                self._texts.append(entry)
+            elif len(sequence := as_id_list(entry, what)) > 1:
                 self._after.setdefault(tuple(sequence[:-1]), []).append(sequence[-1])
             elif sequence:
                 singles += sequence
             else:
                 raise ValueError(f"{self.name} can't ban an empty string or sequence")
         self._after = {before: sorted(set(tokens)) for before, tokens in self._after.items()}
-        self._always = np.unique(as_ids(singles, f"{self.name}'s entries"))
+        self._always = np.unique(as_ids(singles, what))
 
     def tokenized(self, tokenizer: Any) -> Recipe:
         if not self._texts:

@@ -107,8 +107,6 @@ class Params(Protocol):
     skip_special_tokens: bool
     spaces_between_special_tokens: bool
 
-    def _get_bad_words(self) -> list[list[int]]: ...
-
 
 class Llm(Protocol):
     ext: EngineState

@@ -17,7 +17,7 @@ from tests.harness.processes import DEADLINE, run
 BLIND = ("dead_loop", "launch_guards", "pinned_inputs")
 #: Each leaves its patch applied, and wrong.
 BREAKAGES = {
-    "penalties": ("params._get_bad_words()", "[]"),
+    "penalties": ("Penalties(recipes)", "Penalties(recipes[:-1])"),
     "queued_aborts": (
         "@PATCH.on(schedule.CANCELLING)",
         "PATCH.on(schedule.CANCELLING)(lambda _: __import__('os').abort())",
