@@ -1,11 +1,13 @@
+import pytest
 from fastapi.testclient import TestClient
 from tensorrt_llm.serve.openai_protocol import CompletionRequest
 from tensorrt_llm.serve.openai_server import OpenAIServer
 
 
-def test_a_stream_that_the_worker_refuses_is_a_400(start, model_dir):
+@pytest.mark.parametrize("prompt", ["a", ["a", "b"]])
+def test_a_stream_that_the_worker_refuses_is_a_400(start, model_dir, prompt):
     server = OpenAIServer(start(), model_dir, None, None, None)
-    request = {"model": model_dir, "prompt": "a", "stream": True, "use_beam_search": True, "n": 2}
+    request = {"model": model_dir, "prompt": prompt, "stream": True, "use_beam_search": True, "n": 2}
     response = TestClient(server.app).post("/v1/completions", json=request)
     assert response.status_code == 400
     assert "max_beam_width" in response.text

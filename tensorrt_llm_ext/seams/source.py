@@ -165,6 +165,7 @@ def has_staged_fix(tree: SourceTree, patch_name: str) -> bool:
         "allreduce_guard": ("_torch.distributed.ops:AllReduce.forward", "needs_nccl"),
         "guided_decoding": (enqueue, "with_guide"),
         "launch_guards": (f"{EXECUTOR}._can_queue", "launch_guard"),
+        "openai_server": ("serve.openai_server:OpenAIServer.openai_chat", "open_stream"),
         "penalties": (enqueue, "with_penalties"),
         "pinned_inputs": (f"{ENGINE}._prepare_inputs", "_inputs_sent"),
         "postprocess_workers": ("executor.postproc_worker:PostprocWorker._handle_input", "AllOutputs"),
