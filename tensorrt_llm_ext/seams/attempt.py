@@ -76,9 +76,12 @@ class Attempt:
 def unseen_by_caller(llm: Any) -> Iterator[None]:
     """Requests made within it have `UNSEEN_IDS`, and leave the caller's side as it was."""
     front, counts = llm._executor, llm.ext.counts.copy()
-    # The first request makes these queues, for the event loop of its own thread.
-    queues = {name: None for name in ("_iter_stats_result", "_iter_kv_events_result") if hasattr(front, name)}
-    with Swapped(front, _last_client_id=UNSEEN_IDS.start, **queues), Swapped(llm.ext, counts=counts):
+    # The first request makes the queues of statistics and events, for the event loop of its own thread.
+    with (
+        shadowed(front, _maybe_initialize_iteration_results=_nothing),
+        Swapped(front, _last_client_id=UNSEEN_IDS.start),
+        Swapped(llm.ext, counts=counts),
+    ):
         yield
 
 

@@ -34,6 +34,7 @@ _PROXY, _SERVER, _PROTOCOL = (
     "serve.openai_server",
     "serve.openai_protocol",
 )
+_WORKER = "executor.worker:GenerationExecutorWorker"
 _FORMAT = f"{_PROTOCOL}:_response_format_to_guided_decoding_params"
 
 #: The patch, the marks that upstream's own fix has had, and ours.
@@ -273,6 +274,30 @@ def _read_format(
 ) -> object:
     """`serve.guide_of` names a reasoning parser, which it doesn't take."""
     return serve._read_format(read, None, response_format)
+
+
+# Threads fill the queues of statistics and events, which the start-up check leaves unmade. Each takes its
+# queue before it waits, so it must not start until the caller's first request has made that.
+
+
+@_mend("self_check", Site(f"{_PROXY}._start_dispatch_threads", mentions=("dispatch_stats_thread",)))
+def _start_late_threads(start: Callable[[], None], proxy: Any) -> None:
+    start()
+    if proxy._iter_stats_result:
+        for thread in (proxy.dispatch_stats_thread, proxy.dispatch_kv_cache_events_thread):
+            if thread.ident is None:
+                with contextlib.suppress(RuntimeError):  # another caller has just started it
+                    thread.start()
+
+
+@_mend(
+    "self_check",
+    Site(f"{_WORKER}.start_thread", ("thread",)),
+    Site(f"{_WORKER}.start", mentions=("dispatch_stats_thread", "await_response_thread")),
+)
+def _start_if_read(start: Callable[[threading.Thread], None], worker: Any, thread: threading.Thread) -> None:
+    if worker._iter_stats_result or not worker._is_llm_executor or thread is worker.await_response_thread:
+        start(thread)
 
 
 # The proxy has no RPC client to ask its first rank for the counts with.

@@ -151,6 +151,17 @@ def test_the_check_leaves_no_trace(process):
     assert checked["prefills"] == 29
 
 
+def test_the_first_statistics_come_from_a_spawned_worker(trtllm_host, engines, process):
+    def prefills(llm):
+        generate(llm, [Request(models.prompt(0, 29), max_tokens=4)])
+        counts = [each["inflightBatchingStats"]["numCtxTokens"] for each in llm.get_stats(timeout=3)]
+        return tensorrt_llm_ext.status()["self_check"].state.value, sum(counts)
+
+    engine = engines.get(trtllm_host, spawn=True, env=FORCED, enable_iter_perf_stats=True, **SMALL)
+    assert engine.call(prefills) == ("applied", 29)
+    engine.discard()
+
+
 ODD = {
     "one_beam_and_no_tokenizer": {"max_beam_width": 1, "max_batch_size": 1, "skip_tokenizer_init": True},
     "short": {"max_seq_len": 8},
