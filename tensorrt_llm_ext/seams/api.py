@@ -160,6 +160,7 @@ class Payload(Protocol):
 
 class Response(Protocol):
     client_id: int
+    error_msg: str | None
     result: Payload
 
 

@@ -50,6 +50,8 @@ RESPONSE: Hook[Callable[[Request, Response], Response | None]] = Hook(
         ),
     )
 )
+#: With the responses that have gathered since the worker last took any.
+COLLECTED: Hook[Callable[[list[Response]], None]] = Hook()
 #: In a postprocess worker: stands for its handling of a response, given its records by client id.
 POSTPROCESS: Hook[
     Callable[[dict[int, object], Response, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
@@ -93,6 +95,15 @@ def _create_response(
         if response is not None:
             response = change(request, response)
     return response
+
+
+@wraps(Site(f"{EXECUTOR}._await_any_response", mentions=("responses",)), COLLECTED)
+def _collect(
+    collect: Callable[..., list[Response]], _: Executor, *args: object, **kwargs: object
+) -> list[Response]:
+    responses = collect(*args, **kwargs)
+    tell(COLLECTED, responses)
+    return responses
 
 
 # The last two names show that it returns four values. In 1.1 it returns fewer.

@@ -1,5 +1,9 @@
 """Stops at width 1, streamed samples, and the prompt's log-probabilities."""
 
+import functools
+import time
+from unittest import mock
+
 import pytest
 import torch
 
@@ -64,6 +68,50 @@ def test_each_output_of_a_stream_ends_where_fewer_texts_exist(host, engines):
     totals, _ = engines.get(host).call(stream, request)
     assert [total["finish_reason"] for total in totals] == ["stop"] * 3
     assert {total["text"] for total in totals} == {"~~^", "~~$"}
+
+
+_calls = []
+
+
+def end_the_second_sample_early(fails, request_id, logits, *_):
+    _calls.append(request_id)
+    if is_last := request_id != _calls[0] and _calls.count(request_id) == 2:
+        assert not fails, "that is enough"
+    logits.fill_(-torch.inf)
+    logits[..., 7 if is_last else 5] = 0
+
+
+def stream_two_samples_to_a_slow_reader(llm, fails):
+    """All the responses of both are collected at once."""
+    _calls.clear()
+    executor, force = llm._executor.engine, functools.partial(end_the_second_sample_early, fails)
+    collect = executor.await_responses
+
+    def late(*args, **kwargs):
+        time.sleep(1)
+        return collect(*args, **kwargs)
+
+    with mock.patch.object(executor, "await_responses", late):
+        time.sleep(0.3)  # for the call that is under way
+        params = sampling_params(llm, n=2, temperature=1.0, max_tokens=4, end_id=7, logits_processor=force)
+        return answer_of(llm.generate_async(PROMPT, params, streaming=True))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_slow_reader_gets_a_requests_last_response_last(trtllm_host, engines, fails):
+    engine, after = engines.get(trtllm_host), [Request(PROMPT, max_tokens=2)]
+    answer = engine.call(stream_two_samples_to_a_slow_reader, fails)
+    if fails:
+        assert "that is enough" in answer.error
+    else:
+        assert [output.finish_reason for output in answer.outputs] == ["length", "stop"]
+    oracle.assert_matches("llama", after, engine.generate(after))
+
+
+def test_without_the_patch_a_slow_reader_loses_a_sample(trtllm_host, engines):
+    engine = engines.get(trtllm_host, disable=["whole_answers"])
+    assert engine.call(stream_two_samples_to_a_slow_reader, False).outputs[1].token_ids == []
+    engine.discard()
 
 
 def prompt_logprobs_twice(llm, prompt, **fields):

@@ -7,8 +7,8 @@ PATCH = Patch(
     name="whole_answers",
     fault=(
         "The sampler compares each stop on the device at each step, by its tokens and whatever min_tokens "
-        "says; streamed samples repeat text; block reuse drops prompt_logprobs; and under pipeline "
-        "parallelism streaming them loses other requests' responses."
+        "says; streamed samples repeat text, and can end the thread that reads them; block reuse drops "
+        "prompt_logprobs; and under pipeline parallelism streaming them loses other requests' responses."
     ),
     report="none known",
     remove_when="stop strings are judged on the text, and context logits are whole on the first response",

@@ -1,4 +1,4 @@
-"""The caller's side: cuts a text at its stop string, and keeps one request's samples apart."""
+"""Cuts a text at its stop string in the caller's process, and keeps a request's samples apart and whole."""
 
 from __future__ import annotations
 
@@ -16,9 +16,15 @@ from ...seams.texts import decode, prepend
 from . import PATCH
 
 if TYPE_CHECKING:
-    from ...seams.api import Payload
+    from ...seams.api import Payload, Response
     from ...seams.respond import Reader, StreamedOutput
     from ...seams.submit import AllParams
+
+
+@PATCH.on(respond.COLLECTED)
+def put_ends_last(responses: list[Response]) -> None:
+    """They come sample by sample. One that follows its request's end would end the thread that reads it."""
+    responses.sort(key=lambda response: response.error_msg is not None or response.result.is_final)
 
 
 @PATCH.on(respond.READING)
