@@ -50,8 +50,8 @@ RESPONSE: Hook[Callable[[Request, Response], Response | None]] = Hook(
         ),
     )
 )
-#: With the responses that have gathered since the worker last took any.
-COLLECTED: Hook[Callable[[list[Response]], None]] = Hook()
+#: With the responses that have gathered since the worker last took any. Disaggregated serving adds Nones.
+COLLECTED: Hook[Callable[[list[Response | None]], None]] = Hook()
 #: In a postprocess worker: stands for its handling of a response, given its records by client id.
 POSTPROCESS: Hook[
     Callable[[dict[int, object], Response, Callable[[], Awaitable[Outcome]]], Awaitable[Outcome]]
@@ -99,8 +99,8 @@ def _create_response(
 
 @wraps(Site(f"{EXECUTOR}._await_any_response", mentions=("responses",)), COLLECTED)
 def _collect(
-    collect: Callable[..., list[Response]], _: Executor, *args: object, **kwargs: object
-) -> list[Response]:
+    collect: Callable[..., list[Response | None]], _: Executor, *args: object, **kwargs: object
+) -> list[Response | None]:
     responses = collect(*args, **kwargs)
     tell(COLLECTED, responses)
     return responses

@@ -89,6 +89,7 @@ def stream_two_samples_to_a_slow_reader(llm, fails):
 
     def late(*args, **kwargs):
         time.sleep(1)
+        executor._enqueue_responses([(0, None)])  # as disaggregated serving does
         return collect(*args, **kwargs)
 
     with mock.patch.object(executor, "await_responses", late):

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 
 
 @PATCH.on(respond.COLLECTED)
-def put_ends_last(responses: list[Response]) -> None:
+def put_ends_last(responses: list[Response | None]) -> None:
     """They come sample by sample. One that follows its request's end would end the thread that reads it."""
-    responses.sort(key=lambda response: response.error_msg is not None or response.result.is_final)
+    responses.sort(key=lambda each: each is not None and (each.error_msg is not None or each.result.is_final))
 
 
 @PATCH.on(respond.READING)
