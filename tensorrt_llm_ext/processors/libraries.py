@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import re
+import time
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,9 @@ if TYPE_CHECKING:
     import tokenizers
     import xgrammar
 
+    #: By lane, a matcher at the grammar's start.
+    _Starts = Callable[[int], llguidance.LLMatcher]
+
 Library = Literal["xgrammar", "llguidance"]
 Syntax = Literal["regex", "json", "compact json", "any json", "ebnf", "lark", "structural tag"]
 #: Which added tokens count as text. In Lark those in angle brackets don't: it has a syntax to name them.
@@ -32,6 +36,8 @@ Reach = Literal["all", "not special", "lark"]
 SCHEMAS = ("json", "compact json")
 _LONGEST_REASON = 1000
 _MOST_PATHS = 20
+#: What llguidance takes to read a token again, and the longest that the loop waits for it to build a lexer.
+_SECONDS_PER_TOKEN, _SECONDS_PER_LEXER = 4e-6, 0.05
 _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
 
 
@@ -62,8 +68,13 @@ class Matcher(Protocol):
 
     #: A copy costs as much as feeding again one in this many of the tokens so far.
     tokens_per_replay: float
+    #: A grammar's matchers may work at the same time only if they are in different lanes.
+    lane: int
 
     def copy(self) -> Matcher: ...
+
+    def change_lane(self, lane: int, seconds: float) -> bool:
+        """False if that would take longer than `seconds`."""
 
     def accept(self, token: int) -> bool: ...
 
@@ -239,29 +250,47 @@ class _Speller:
 
 
 class _Llguidance:
-    def __init__(self, native: llguidance.LLMatcher) -> None:
-        self.native = native
+    """Copies, even by `deep_copy`, share a lexer and hold its lock through a whole mask. So each lane has the
+    grammar built anew, and a matcher gets there by reading its tokens again."""
+
+    def __init__(
+        self, native: llguidance.LLMatcher, starts: _Starts | None, lane: int, tokens: list[int]
+    ) -> None:
+        self.native, self._starts, self.lane, self._tokens = native, starts, lane, tokens
         self.tokens_per_replay = _llguidance_tokens_per_replay()
 
     @classmethod
     def start(cls, tokenizer: llguidance.LLTokenizer, definition: str) -> _Llguidance:
         import llguidance
 
-        matcher = cls(llguidance.LLMatcher(tokenizer, definition, log_level=0))
+        starts = functools.cache(lambda _: llguidance.LLMatcher(tokenizer, definition, log_level=0))
+        began, native = time.thread_time(), starts(0).deep_copy()
+        matcher = cls(native, starts if time.thread_time() - began < _SECONDS_PER_LEXER else None, 0, [])
         matcher._raise_if_broken()
         return matcher
 
     def copy(self) -> Matcher:
-        return _Llguidance(self.native.deep_copy())
+        return _Llguidance(self.native.deep_copy(), self._starts, self.lane, self._tokens.copy())
+
+    def change_lane(self, lane: int, seconds: float) -> bool:
+        if not self._starts or len(self._tokens) * _SECONDS_PER_TOKEN > seconds:
+            return False
+        native = self._starts(lane).deep_copy()
+        if has_arrived := native.consume_tokens(self._tokens):
+            self.native, self.lane = native, lane
+        return has_arrived
 
     def accept(self, token: int) -> bool:
-        if not (accepted := self.native.try_consume_tokens([token])):
+        if accepted := self.native.try_consume_tokens([token]):
+            self._tokens.append(token)
+        else:
             self._raise_if_broken()
         return bool(accepted)
 
     def roll_back(self, count: int) -> bool:
         """False for a grammar that can't be rolled back, such as one with `stop=` or `max_tokens=`."""
         self.native.rollback(count)
+        del self._tokens[-count:]
         return not self.native.is_error()
 
     def is_forced(self) -> bool:
@@ -286,7 +315,7 @@ def _llguidance_tokens_per_replay() -> float:
 class _Xgrammar:
     """The releases that TensorRT-LLM pins can't fork a matcher, so a copy is fed every token again."""
 
-    tokens_per_replay = 1.0
+    tokens_per_replay, lane = 1.0, 0
 
     def __init__(self, compiled: xgrammar.CompiledGrammar, lexicon: Lexicon) -> None:
         import xgrammar
@@ -300,6 +329,10 @@ class _Xgrammar:
         for token in self._tokens:
             other.accept(token)
         return other
+
+    def change_lane(self, lane: int, seconds: float) -> bool:
+        self.lane = lane
+        return True
 
     def accept(self, token: int) -> bool:
         if accepted := self._native.accept_token(token):

@@ -78,14 +78,28 @@ class Masks:
 
     def _computed(self, matchers: list[Matcher], seconds_each: float) -> tuple[list[Mask], float]:
         threads = max(1, min(_THREADS, int(len(matchers) * seconds_each / _SECONDS_PER_THREAD)))
-        size = -(-len(matchers) // threads)
-        others = [
-            self._threads.submit(_each, matchers[i : i + size]) for i in range(size, len(matchers), size)
-        ]
+        own, *rest = _shares(matchers, threads, seconds_each)
+        others = [self._threads.submit(_each, share) for share in rest]
         start = time.thread_time()
-        masks = _each(matchers[:size])
-        seconds_each = (time.thread_time() - start) / size
-        return masks + [mask for other in others for mask in other.result()], seconds_each
+        masks = _each(own)
+        seconds_each = (time.thread_time() - start) / len(own)
+        for other in others:
+            masks |= other.result()
+        return [masks[matcher] for matcher in matchers], seconds_each
+
+
+def _shares(matchers: list[Matcher], threads: int, seconds_each: float) -> list[list[Matcher]]:
+    """As even as it pays to make them, with no lane in two of them."""
+    shares: list[list[Matcher]] = [[] for _ in range(threads)]
+    for matcher in matchers:
+        shares[matcher.lane % threads].append(matcher)
+    while True:
+        shortest, longest = min(shares, key=len), max(shares, key=len)
+        if len(longest) - len(shortest) < 2 or not longest[-1].change_lane(
+            shares.index(shortest), seconds_each / 2
+        ):
+            return [share for share in shares if share]
+        shortest.append(longest.pop())
 
 
 def _interned(masks: list[Mask]) -> list[Mask]:
@@ -95,5 +109,5 @@ def _interned(masks: list[Mask]) -> list[Mask]:
     return [like if like == mask else mask for like, mask in zip(likes, masks, strict=True)]
 
 
-def _each(matchers: list[Matcher]) -> list[Mask]:
-    return [matcher.mask() for matcher in matchers]
+def _each(matchers: list[Matcher]) -> dict[Matcher, Mask]:
+    return {matcher: matcher.mask() for matcher in matchers}

@@ -317,6 +317,41 @@ def test_masks_from_several_threads_keep_their_order(vocabulary, monkeypatch, gr
     assert len(set(threaded)) == 3
 
 
+@pytest.mark.parametrize(
+    "word", ["word: /[a-z]+/", "word[max_tokens=3]: /[a-z]+/", 'word[stop="e"]: /[a-z]*/']
+)
+def test_masks_are_the_same_in_any_lane(vocabulary, monkeypatch, word):
+    monkeypatch.setattr(masks, "_THREADS", 3)
+    monkeypatch.setattr(libraries, "_SECONDS_PER_LEXER", math.inf)
+    grammar = p.Grammar(f'start: item (" " item)* "."\nitem: word | "(the sea " start ")"\n{word}')
+    alone, spread = (Beams([grammar], 6, vocabulary) for _ in range(2))
+    chance, compute, lanes = random.Random(0), masks.Masks._computed, set()
+    marks = [vocabulary.pieces.index(piece) for piece in (b"(", b" ", b"e")]
+    for _ in range(80):
+        monkeypatch.setattr(masks.Masks, "_computed", lambda self, some, _: compute(self, some, 0))
+        right = alone.allowed()
+        monkeypatch.setattr(masks.Masks, "_computed", lambda self, some, _: compute(self, some, 1))
+        assert spread.allowed() == right
+        lanes.add(tuple(sorted(matcher.lane for matcher in spread.chain._rules[0]._matchers)))
+        legal = [(beam, token) for beam, tokens in enumerate(right) for token in tokens if token != END]
+        pairs = chance.choices(legal, [30 if token in marks else 1 for _, token in legal], k=6)
+        alone.move(pairs)
+        spread.move(pairs)
+    assert lanes == {(0,), (0, 0, 1, 1, 2, 2)}
+
+
+@pytest.mark.parametrize(
+    ("to_build", "to_mask", "sizes"), [(math.inf, 1, [2, 2]), (math.inf, 0, [4]), (0, 1, [4])]
+)
+def test_matchers_that_share_a_lexer_share_a_thread(vocabulary, monkeypatch, to_build, to_mask, sizes):
+    monkeypatch.setattr(libraries, "_SECONDS_PER_LEXER", to_build)
+    program = p.Grammar("start: /[a-z]+/").tokenized(vocabulary.tokenizer)._program
+    start = compiler.compiler_for(vocabulary.tokenizer).lexicon.load(program, "lark")
+    assert start.accept(vocabulary.pieces.index(b"a"))
+    shares = masks._shares([start.copy() for _ in range(4)], 2, to_mask)
+    assert [[matcher.lane for matcher in share] for share in shares] == [[i] * n for i, n in enumerate(sizes)]
+
+
 def test_a_forced_mask_is_kept_only_for_its_last_token(vocabulary):
     ready = p.Regex("athe sea|bquick").loaded(vocabulary.tokenizer, False)
     start = compiler.compiler_for(vocabulary.tokenizer).load(ready._spec, ready._program, ready._reach).start
