@@ -45,19 +45,45 @@ def mask_rows(logits, vocab, sent, rows, mask_bits, BLOCK: tl.constexpr):
     tl.store(logits + row.to(tl.int64) * vocab + tokens, -float("inf"), (words >> (bits & 31)) & 1 == 0)
 
 
+@triton.jit
+def merge_pools(logits, first_row, vocab, sent, BLOCK: tl.constexpr):
+    row = logits + (first_row + tl.program_id(0)).to(tl.int64) * vocab
+    pools, pool = sent + tl.load(sent + tl.program_id(0)), tl.program_id(1)
+    if pool + 1 < tl.load(pools):
+        first, stop, columns = tl.load(pools + pool), tl.load(pools + pool + 1), tl.arange(0, BLOCK)
+        maxima = tl.full((BLOCK,), -float("inf"), tl.float32)
+        for start in range(first, stop, BLOCK):
+            is_in = start + columns < stop
+            scores = tl.load(row + tl.load(pools + start + columns, is_in, 0), is_in, -float("inf"))
+            maxima = tl.where(scores > maxima, scores, maxima)
+        best = tl.max(maxima)
+        sums, winners = tl.zeros((BLOCK,), tl.float32), tl.full((BLOCK,), vocab, tl.int32)
+        for start in range(first, stop, BLOCK):
+            is_in = start + columns < stop
+            tokens = tl.load(pools + start + columns, is_in, 0)
+            scores = tl.load(row + tokens, is_in, 0)
+            # The best may be infinite. A NaN ties with it, and makes the sum NaN.
+            sums += tl.where(is_in, tl.where(scores == best, 1.0, tl.exp(scores - best)), 0.0)
+            winners = tl.where(is_in & ~(scores < best), tl.minimum(winners, tokens), winners)
+            tl.store(row + tokens, -float("inf"), is_in)
+        tl.debug_barrier()
+        tl.store(row + tl.min(winners), best + tl.log(tl.sum(sums)))
+
+
 class EditKernels:
     """One device's, for contiguous float32 logits [rows, vocab]. They compile when it is made."""
 
     MOST_OWN = _BLOCK
 
     def __init__(self, device: torch.device) -> None:
-        self._penalize, self._mask = (
-            Kernel(f, num_warps=8, BLOCK=_BLOCK) for f in (penalize_rows, mask_rows)
+        self._penalize, self._mask, self._merge = (
+            Kernel(f, num_warps=8, BLOCK=_BLOCK) for f in (penalize_rows, mask_rows, merge_pools)
         )
         self._index = device.index
         zeros = torch.zeros((3, 1), dtype=torch.int64, device=device)
         self.penalize(zeros.float(), 0, zeros[0], zeros, 1.0)
         self.mask(zeros.float(), zeros.int(), 1)
+        self.merge(zeros.float(), range(1), zeros.int(), 1)
 
     def penalize(
         self, logits: torch.Tensor, first_row: int, shared: torch.Tensor, own: torch.Tensor, penalty: float
@@ -75,6 +101,12 @@ class EditKernels:
         vocab = logits.shape[1]
         self._mask.launch(
             (rows, -(-vocab // _BLOCK), 1), self._stream(), logits, vocab, sent, rows, vocab + -vocab % 8
+        )
+
+    def merge(self, logits: torch.Tensor, rows: range, sent: torch.Tensor, most_pools: int) -> None:
+        """sent: int32, where in it each row's pools start, then pools from `packed_pools`."""
+        self._merge.launch(
+            (len(rows), most_pools, 1), self._stream(), logits, rows.start, logits.shape[1], sent
         )
 
     def _stream(self) -> int | None:

@@ -9,6 +9,7 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,6 +21,8 @@ from .token_ids import as_ids, as_list, check_in_vocabulary, end_id
 
 #: A smaller automaton, of about 100 KB at most, is quicker to send than to map.
 _EDGES_TO_SHARE = 8192
+#: From this width on, NumPy's calls cost less than a loop over the beams.
+_WIDE = 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +73,7 @@ class Automaton:
         offsets = self.views[0]
         return slice(offsets[state], offsets[state + 1])
 
-    def ends_after(self, edges: slice) -> np.ndarray:
+    def ends_after(self, edges: slice | np.ndarray) -> np.ndarray:
         return self.ends[self.targets[edges]] if len(self.targets) else self.ends[1:][edges]
 
     def __reduce__(self) -> tuple[Callable[..., Automaton], tuple[object, ...]]:
@@ -150,11 +153,16 @@ class StateMachine(Recipe):
         )
 
     def bind(self, context: Context) -> Rule:
-        return Walking([self._automaton], context)
+        return walking([self._automaton], context)
 
 
-class Walking(Rule):
+def walking(automata: Sequence[Automaton], context: Context) -> Rule:
     """Allows what the sum of some automata allows."""
+    return (_Walking if context.beam_width < _WIDE else _WalkingWide)(automata, context)
+
+
+class _Walking(Rule):
+    """Beam by beam."""
 
     def __init__(self, automata: Sequence[Automaton], context: Context) -> None:
         if max(each.alphabet[-1:].sum() for each in automata) >= context.vocab_size:
@@ -162,10 +170,10 @@ class Walking(Rule):
             check_in_vocabulary(_positive(alphabets, uses).max(initial=0), context)
         # A trie ends at its last state, which saves reading all of a large one.
         can_end = any(each.ends[-1] or each.ends.any() for each in automata)
-        self._end = np.array([end_id(context)] if can_end else [], dtype=np.int64)
+        self._end = np.array([end_id(context) if can_end else -1])
         #: The tokens in them that end the sequence, and so may only complete an answer.
-        ending_ids = np.array(context.ending_ids, dtype=np.int64)
-        self._stops = np.concatenate([ending_ids[np.isin(ending_ids, each.alphabet)] for each in automata])
+        ending_ids = np.array(context.ending_ids, dtype=np.int32)
+        self._stops = np.concatenate([ending_ids[_find(ending_ids, each.alphabet)[0]] for each in automata])
         #: Per beam. Empty after the end token, which only `ignore_eos` gets past: that constrains nothing.
         self._positions: list[Position] = [[(automaton, 0) for automaton in automata]]
         self.most_banned = context.vocab_size - 1
@@ -176,9 +184,7 @@ class Walking(Rule):
         if not all(self._positions):
             for old, token, new in zip(before, move.tokens, self._positions, strict=True):
                 if old and not new and not (may_end(old) and token == self._end[0]):
-                    raise RuleError(
-                        f"token {token} was generated against it: a later processor lifted its ban"
-                    )
+                    raise RuleError.against(token)
 
     def edit(self, edits: Edits, rows: range) -> None:
         # Runs of tokens, each with its row's first place: those that are allowed, and those to be summed.
@@ -208,15 +214,91 @@ class Walking(Rule):
             self.most_banned = edits.vocab_size
         edits.keep_only(rows, places)
 
-    def _counts(self, automaton: Automaton, edges: slice) -> np.ndarray:
+    def _counts(self, automaton: Automaton, edges: slice | np.ndarray) -> np.ndarray:
         if not len(self._stops):
             return automaton.counts[edges]
         stops = np.isin(automaton.tokens[edges], self._stops)
         return np.where(stops, automaton.ends_after(edges), automaton.counts[edges])
 
 
+class _Exits(NamedTuple):
+    """One automaton's edges out of the states of all beams."""
+
+    automaton: Automaton
+    edges: np.ndarray
+    #: For each edge, beam × vocabulary size + token. They ascend.
+    places: np.ndarray
+
+
+class _WalkingWide(_Walking):
+    """The same in a number of calls that does not grow with the width."""
+
+    def __init__(self, automata: Sequence[Automaton], context: Context) -> None:
+        super().__init__(automata, context)
+        self._size, first = context.vocab_size, np.zeros(1, dtype=np.int64)
+        self._enter([(automaton, first, first) for automaton in automata], np.zeros(1, dtype=bool))
+
+    def advance(self, move: Move) -> None:
+        sources, tokens = (
+            np.fromiter(values, np.int64, len(values)) for values in (move.sources, move.tokens)
+        )
+        taken, counts, reached = sources * self._size + tokens, np.zeros_like(tokens), []
+        for automaton, exits, places in self._exits:
+            beams, found = _find(taken, places)
+            edges = exits[found]
+            counts[beams] += automaton.counts[edges]
+            reached.append(
+                (automaton, beams, automaton.targets[edges] if len(automaton.targets) else edges + 1)
+            )
+        if np.count_nonzero(is_free := counts <= 0):
+            may_leave = self._is_free[sources] | (self._ends[sources] > 0) & (tokens == self._end)
+            if len(illegal := tokens[is_free & ~may_leave]):
+                raise RuleError.against(illegal[0])
+            reached = [(each, beams[~is_free[beams]], at[~is_free[beams]]) for each, beams, at in reached]
+        self._enter(reached, is_free)
+
+    def _enter(self, reached: list[tuple[Automaton, np.ndarray, np.ndarray]], is_free: np.ndarray) -> None:
+        """reached: per automaton, the beams that are in it and their states. is_free: bool [beams]."""
+        self._is_free, self._ends = is_free, np.zeros(len(is_free), dtype=np.int8)
+        self._exits: list[_Exits] = []
+        for automaton, beams, states in reached:
+            self._ends[beams] += automaton.ends[states]
+            stops = automaton.offsets[1:][states]
+            sizes = stops - automaton.offsets[states]
+            if len(edges := (stops - sizes.cumsum()).repeat(sizes)):
+                edges += np.arange(len(edges))
+                tokens, places = automaton.tokens.take(edges), (beams * self._size).repeat(sizes)
+                places += tokens
+                # An entry that has been removed may hold any token.
+                kept = tokens < self._size if automaton.alphabet[-1] >= self._size else slice(None)
+                self._exits.append(_Exits(automaton, edges[kept], places[kept]))
+
+    def edit(self, edits: Edits, rows: range) -> None:
+        runs, size = [each.places for each in self._exits], self._size
+        if len(runs) > 1 or len(self._stops):
+            counts = [self._counts(automaton, edges) for automaton, edges, _ in self._exits]
+            # A place's sum is gathered in the first automaton that has it.
+            for first, later in itertools.combinations(range(len(runs)), 2):
+                common, found = _find(runs[later], runs[first])
+                counts[first][found] += counts[later][common]
+                counts[later][common] = 0
+            runs = [run[count > 0] for run, count in zip(runs, counts, strict=True)]
+        runs.append((self._ends > 0).nonzero()[0] * size + self._end)
+        runs += [np.arange(beam * size, (beam + 1) * size) for beam in self._is_free.nonzero()[0].tolist()]
+        places = np.concatenate(runs)
+        places += rows.start * size
+        edits.keep_only(rows, places)
+
+
 def _places(runs: list[np.ndarray], starts: list[int]) -> np.ndarray:
     return np.concatenate(runs) + np.array(starts).repeat(list(map(len, runs)))
+
+
+def _find(wanted: np.ndarray, ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The indices, in each, of the values that both hold."""
+    at = ascending.searchsorted(wanted)
+    found = (ascending.take(at, mode="clip") == wanted).nonzero()[0] if len(ascending) else at[:0]
+    return found, at[found]
 
 
 def _positive(keys: list[np.ndarray], counts: list[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from ..beams import news
 from ..beams.search import Search
 from ..telemetry import logger
@@ -12,8 +14,6 @@ from ..vocabulary import Vocabulary
 from .edits import Edits
 from .plan import Plan
 from .rule import Context, Move, Recipe, Rule, RuleError, Scores
-
-_MINUS_INFINITY_BITS = -0x800000  # float32 -inf, read as int32
 
 
 class Chain:
@@ -97,13 +97,14 @@ class Chain:
 
     def _read_moves(self, search: Search) -> None:
         for step in search.trellis.steps[self.length :]:
-            fields = step.tolist()
+            scores = step[news.SCORE].view(np.float32).tolist()
             # Live beams come first, and their scores are above -inf.
-            live = self.live_beams = len(fields[news.SCORE]) - fields[news.SCORE].count(_MINUS_INFINITY_BITS)
-            endings = zip(fields[news.END_SOURCE], fields[news.END_KIND], strict=True)
-            ended = [source for source, kind in endings if kind == news.Ending.TOKEN]
-            scores = step[news.SCORE, :live].view("float32").tolist()
-            self._moves.append(Move(fields[news.TOKEN][:live], fields[news.SOURCE][:live], ended, scores))
+            live = self.live_beams = scores.index(-np.inf) if scores[-1] == -np.inf else len(scores)
+            kinds, ended = step[news.END_KIND], []
+            if np.count_nonzero(kinds):
+                ended = step[news.END_SOURCE, kinds == news.Ending.TOKEN].tolist()
+            tokens, sources = step[news.TOKEN, :live].tolist(), step[news.SOURCE, :live].tolist()
+            self._moves.append(Move(tokens, sources, ended, scores[:live]))
             self.length += 1
 
     def _context(self, edits: Edits) -> Context:

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .automata import Walking
+from .automata import walking
 from .catalogue import Catalogue
 from .rule import Context, Recipe, Rule, Scores
 from .sharing import Reference
@@ -116,7 +116,7 @@ class Choice(Recipe):
 
     def bind(self, context: Context) -> Rule:
         assert not self._waiting, "plans hold tokenized recipes"
-        return Walking(self.catalogue.layers, context)
+        return walking(self.catalogue.layers, context)
 
 
 def _since(applied: _Change | None, newest: _Change | None) -> list[_Change]:

@@ -87,6 +87,23 @@ class Edits:
         """
         self._bitmasks.append((rows, bitmask, choices))
 
+    def merge(self, rows: range, pools: list[np.ndarray], choices: list[int]) -> None:
+        """Gives each pool's best token the probability of them all, and bans the others, at once.
+
+        pools: each from `packed_pools`. choices: each row's.
+        """
+        if not (most := max([each.item(0) for each in pools]) - 1):
+            return
+        if kernels := self.kernels():
+            starts = [*itertools.accumulate(map(len, pools), initial=len(rows))]
+            sent = np.concatenate(([starts[choice] for choice in choices], *pools), dtype=np.int32)
+            kernels.merge(self.logits, rows, upload(sent, self.logits.device), most)
+            return
+        unpacked = [(each[each[0] :], np.diff(each[: each[0]])) for each in pools]
+        pooled, sizes = zip(*(unpacked[choice] for choice in choices), strict=True)
+        places = (np.arange(len(rows)) * self.vocab_size).repeat([*map(len, pooled)]) + np.concatenate(pooled)
+        _merge(self.view(rows).view(-1), places, np.concatenate(([0], *sizes)))
+
     def flush(self) -> None:
         if self._on_host is not None:
             self._flush_places_on_host(self._on_host)
@@ -172,6 +189,31 @@ class Edits:
 
     def _joined(self, parts: Sequence[np.ndarray]) -> torch.Tensor:
         return upload(parts[0] if len(parts) == 1 else np.concatenate(parts), self.logits.device)
+
+
+def packed_pools(tokens: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """tokens: pool by pool, ascending in each. Returns int32: the bounds of those pools that have several
+    tokens, as indices into itself, and then their tokens."""
+    bounds = np.cumsum([np.count_nonzero(sizes > 1) + 1, *sizes[sizes > 1]])
+    return np.concatenate((bounds, tokens[np.repeat(sizes > 1, sizes)]), dtype=np.int32)
+
+
+def _merge(flat: torch.Tensor, places: np.ndarray, counts: np.ndarray) -> None:
+    """counts: 0, then the pools' sizes. Sums by segment are the same on every rank, unlike scattered ones."""
+    pools = np.arange(-1, len(counts) - 1).repeat(counts)
+    sent = upload(np.concatenate((places, pools, counts.cumsum())), flat.device)
+    index, pool, offsets = sent.split_with_sizes([len(places), len(places), len(counts)])
+
+    def reduced(values: torch.Tensor, how: str) -> torch.Tensor:
+        return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)  # [pools]
+
+    scores = flat.take(index).float()
+    best = reduced(scores, "max")
+    below = scores.sub_(best.take(pool)).nan_to_num_(nan=0)  # it is NaN where the best is infinite
+    total = best.add_(reduced(below.exp(), "sum").log_())
+    # A pool's places ascend, so of equal scores the first wins.
+    winners = reduced(index.double().masked_fill_(below < 0, torch.inf), "min").long()
+    flat.index_fill_(0, index, -torch.inf).index_copy_(0, winners, total.to(flat.dtype))
 
 
 @functools.cache

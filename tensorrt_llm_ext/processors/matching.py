@@ -6,11 +6,9 @@ from collections.abc import Hashable, Sequence
 from typing import Generic, NamedTuple
 
 import numpy as np
-import torch
 
-from ..transfer import upload
 from .compiler import Compiler, Loaded
-from .edits import Edits
+from .edits import Edits, packed_pools
 from .forking import Forks
 from .layouts import Layouts, extended
 from .libraries import Mask, Matcher
@@ -26,9 +24,8 @@ _Kind = tuple[bytes | None, bool, int | None]
 class _Row(NamedTuple):
     #: uint8 [bytes]
     allowed: np.ndarray
-    #: int64: the tokens that make one candidate with others, pool by pool, and the pools' sizes.
-    pooled: np.ndarray
-    sizes: np.ndarray
+    #: The tokens that make one candidate with others, from `packed_pools`.
+    pools: np.ndarray
 
 
 class Matching(Rule, Generic[S]):
@@ -80,7 +77,7 @@ class Matching(Rule, Generic[S]):
         if matcher is None or (self._is_ending(token) and matcher.mask().is_complete):
             return None
         if not matcher.accept(token):
-            raise RuleError(f"token {token} was generated against it: a later processor lifted its ban")
+            raise RuleError.against(token)
         return matcher
 
     def _pieces(self, move: Move) -> list[bytes]:
@@ -174,8 +171,7 @@ class MatchingBeams(Matching[S]):
                 ending.add(text)
             choices.append(kinds.setdefault((bits, may_end, places[beam] if places else None), len(kinds)))
         distinct = [self._rows.get(kind) or self._new_row(kind) for kind in kinds]
-        if any(len(row.sizes) for row in distinct):
-            _merge(edits, rows, [distinct[choice] for choice in choices])
+        edits.merge(rows, [row.pools for row in distinct], choices)
         edits.keep_bits(rows, np.array([row.allowed for row in distinct]), choices)
 
     def _new_row(self, kind: _Kind) -> _Row:
@@ -189,7 +185,7 @@ class MatchingBeams(Matching[S]):
             tokens, sizes = np.concatenate((tokens, alike)), np.concatenate((sizes, np.bincount(pools)))
         if len(self._rows) >= _KEPT_ROWS:
             self._rows.clear()
-        row = self._rows[kind] = _Row(allowed, tokens[np.repeat(sizes > 1, sizes)], sizes[sizes > 1])
+        row = self._rows[kind] = _Row(allowed, packed_pools(tokens, sizes))
         return row
 
     def _masks_of(self, groups: set[int]) -> dict[int, Mask]:
@@ -224,28 +220,3 @@ class MatchingBeams(Matching[S]):
             sources, tokens = [index[move.sources[b]] for b in beams], [move.tokens[b] for b in beams]
             heirs = self._forks.heirs(self._matchers, sources, tokens)
             self._matchers, before = list(map(self._consume, heirs, tokens)), beams
-
-
-def _merge(edits: Edits, rows: range, beams: list[_Row]) -> None:
-    """Gives each pool's best token the probability of them all, and bans the others.
-
-    Sums by segment come out the same on every rank, which scattered ones would not.
-    """
-    flat, size = edits.logits.view(-1), edits.vocab_size
-    _, pooled, sizes = zip(*beams, strict=True)
-    places, counts = np.concatenate(pooled), np.concatenate(([0], *sizes))
-    places += np.arange(rows.start * size, rows.stop * size, size).repeat([*map(len, pooled)])
-    pools = np.arange(-1, len(counts) - 1).repeat(counts)
-    sent = upload(np.concatenate((places, pools, counts.cumsum())), flat.device)
-    index, pool, offsets = sent.split_with_sizes([len(places), len(places), len(counts)])
-
-    def reduced(values: torch.Tensor, how: str) -> torch.Tensor:
-        return torch.segment_reduce(values, how, offsets=offsets, unsafe=True)  # [pools]
-
-    scores = flat.take(index).float()
-    best = reduced(scores, "max")
-    below = scores.sub_(best.take(pool)).nan_to_num_(nan=0)  # it is NaN where the best is infinite
-    total = best.add_(reduced(below.exp(), "sum").log_())
-    # A pool's places ascend, so of equal scores the first wins.
-    winners = reduced(index.double().masked_fill_(below < 0, torch.inf), "min").long()
-    flat.index_fill_(0, index, -torch.inf).index_copy_(0, winners, total.to(flat.dtype))

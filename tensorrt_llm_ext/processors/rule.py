@@ -126,6 +126,10 @@ class Recipe(abc.ABC):
 class RuleError(ValueError):
     """A failure whose message says all; other exceptions are reported with their type."""
 
+    @staticmethod
+    def against(token: int) -> RuleError:
+        return RuleError(f"token {token} was generated against it: a later processor lifted its ban")
+
 
 class History:
     """Each live beam's generated tokens, for the rules that read them."""
@@ -135,6 +139,6 @@ class History:
 
     def advance(self, move: Move) -> None:
         grown = np.empty((len(move.tokens), self.tokens.shape[1] + 1), dtype=np.int64)
-        grown[:, :-1] = self.tokens if len(self.tokens) == 1 else self.tokens[move.sources]
+        grown[:, :-1] = self.tokens if len(self.tokens) == 1 else self.tokens.take(move.sources, axis=0)
         grown[:, -1] = move.tokens
         self.tokens = grown

@@ -102,7 +102,7 @@ def _normalizers(
             groups.append((*key, rows))
     later: dict[int, list[tuple[torch.Tensor, float, torch.Tensor]]] = {}
     for index, temperature, rows in groups:
-        view = edits.view(rows)
+        view = edits.logits if len(rows) == edits.logits.shape[0] else edits.view(rows)
         scaled = view if temperature == 1 else view / temperature
         if index == 0:
             torch.log_softmax(scaled, dim=1, out=view)

@@ -5,13 +5,14 @@ import random
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorrt_llm_ext.processors import Choice, catalogue, choice, step
+from tensorrt_llm_ext.processors import Choice, StateMachine, catalogue, choice, step
 from tests.harness import models
 
-from .moving_beams import END, SIZE, Beams
+from .moving_beams import END, SIZE, TABLE, Beams
 
 
 def answers(processor, vocabulary=None, stop=None):
@@ -47,6 +48,34 @@ def test_every_version_allows_exactly_its_own_entries(first, changes, growth):
     for version, held in versions:
         assert answers(pickle.loads(pickle.dumps(version))) == ({(*entry, END) for entry in held}, set())
     assert answers(version, stop=3) == answers(Choice(held), stop=3)
+
+
+@pytest.mark.parametrize("ending_ids", [(), (END,), (END, 3)])
+def test_wide_and_narrow_searches_allow_and_refuse_the_same(ending_ids):
+    chance, refusals = random.Random(0), 0
+
+    def some(count):
+        return [[chance.randint(1, 4) for _ in range(chance.randint(0, 5))] for _ in range(count)]
+
+    for _ in range(40):
+        first = Choice([*some(300), [1, SIZE + 2]])
+        changed = first.without([[1, SIZE + 2], *some(9)]).including(some(2)).without(some(1))
+        for processor in changed, Choice(some(20)), StateMachine(TABLE, accept=["b"]):
+            both = [Beams([processor], width, ending_ids=ending_ids) for width in (6, 64)]
+            for _ in range(7):
+                logits = torch.zeros(2, 66, SIZE)
+                narrow, wide = (step.run(rows, [(b.chain, 2)]) for rows, b in zip(logits, both, strict=True))
+                assert narrow == wide
+                assert torch.equal(*logits)
+                refusals += len(wide)
+                legal = logits[0, 2 : 2 + len(both[0].histories), :6].isfinite().nonzero().tolist()
+                if wide or not legal:
+                    break
+                pairs = chance.choices(legal, k=chance.randint(1, 5))
+                pairs += [(0, chance.randrange(6))] * (chance.random() < 0.1)
+                for beams in both:
+                    beams.move(pairs)
+    assert refusals > 10
 
 
 def test_texts_and_token_ids_name_the_same_entries(vocabulary):

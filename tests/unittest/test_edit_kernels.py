@@ -32,10 +32,33 @@ def compare(kernels, device, tolerance):
             batch.keep_bits(range(3), bits[1:], [0, 1, 0])
             batch._flush_bitmasks()
             assert torch.equal(batch.logits.cpu(), right)
+    compare_merging(kernels, device)
+
+
+def compare_merging(kernels, device):
+    order = torch.randperm(3000)
+    kinds = [
+        [pool.sort().values for pool in order[: sum(sizes)].split(sizes)]
+        for sizes in ([2, 1, 2049, 5], [1], [1024, 0, 3])
+    ]
+    packed = [edits.packed_pools(torch.cat(pools).numpy(), np.array([*map(len, pools)])) for pools in kinds]
+    raw, choices = (4 * torch.randn(8, 3000)).round(), [0, 1, 2, 0, 0, 2]  # with ties
+    raw[:, ::7] = raw[4] = -torch.inf
+    raw[5, kinds[0][2][[9, 1500]]], raw[6, kinds[2][0][0]] = torch.inf, torch.nan
+    right = raw.clone()
+    for row, choice in enumerate(choices, 1):
+        for pool in filter(len, kinds[choice]):
+            right[row, pool] = -torch.inf
+            right[row, pool[raw[row, pool].argmax()]] = raw[row, pool].logsumexp(0)
+    for found in kernels, None:
+        batch = edits.Edits(raw.to(device, copy=True), 1)
+        batch.kernels = lambda found=found: found
+        batch.merge(range(1, 7), packed, choices)
+        torch.testing.assert_close(batch.logits.cpu(), right, atol=2e-6, rtol=1e-6, equal_nan=True)
 
 
 @needs_gpu
-def test_on_a_gpu_they_give_the_very_same_bits():
+def test_on_a_gpu_they_give_the_same_scores():
     device = torch.device("cuda", torch.cuda.current_device())
     compare(edits._kernels(device), device, 0)
 
