@@ -69,6 +69,7 @@ class LlmArgs(Settings, Protocol):
     cache_transceiver_config: TransceiverConfig | None
     speculative_config: object
     torch_compile_config: object
+    lora_config: object
     kv_connector_config: object
 
 

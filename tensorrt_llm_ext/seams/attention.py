@@ -62,6 +62,7 @@ if TYPE_CHECKING:
         num_contexts: int
         num_ctx_tokens: int
         max_seq_len: int
+        is_cuda_graph: bool
 
         def prepare(self) -> None: ...
 

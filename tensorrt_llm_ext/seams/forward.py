@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .hooks import Hook, within, wraps
+from .inputs import FILL, Filled, Filling, filling_of
 from .scopes import Scope
 from .source import CACHE, ENGINE, EXECUTOR, Site, SourceTree
 from .state import EngineState, current
@@ -21,6 +23,8 @@ FORWARD: Hook[Callable[[ModelEngine, Batch], Scope]] = Hook(
 )
 #: Round the filling of the pass's input buffers.
 PREPARING_INPUTS: Hook[Callable[[ModelEngine], Scope]] = Hook()
+#: Within that, stands for the filling itself while the engine holds a search.
+FILLING_INPUTS: Hook[Callable[[ModelEngine, Filling], Filled]] = Hook()
 #: Within that, round the fetching of its block offsets.
 PREPARING_ATTENTION: Hook[Callable[[EngineState, AttentionMetadata], Scope]] = Hook(
     needs=(Site(f"{CACHE}.copy_batch_block_offsets", mentions=("impl",)),)
@@ -66,11 +70,11 @@ def run_pass(
         current.reset(token)
 
 
-@wraps(Site(f"{ENGINE}._prepare_tp_inputs", mentions=("spec_config",)), PREPARING_INPUTS)
-def _prepare_inputs(
-    prepare: Callable[..., object], engine: ModelEngine, *args: object, **kwargs: object
-) -> object:
+@wraps(FILL, PREPARING_INPUTS, FILLING_INPUTS)
+def _prepare_inputs(prepare: Callable[..., Filled], engine: ModelEngine, *args: Any, **kwargs: Any) -> Filled:
     with within(PREPARING_INPUTS, engine):
+        for handler in FILLING_INPUTS.handlers if engine.ext.searches else ():
+            return handler(engine, filling_of(functools.partial(prepare, *args, **kwargs), *args, **kwargs))
         return prepare(*args, **kwargs)
 
 

@@ -127,6 +127,9 @@ class EngineState:
     sharing: Sharing | None = None
     #: Where the beam requests are in the pass that is being prepared.
     places: tuple[Place, ...] = ()
+    #: How many passes with beams there have been, and what the next may take of the last one's inputs.
+    beam_passes: int = 0
+    last_inputs: object = None
     #: The cache's blocks, if they were too few to capture every graph at the full length.
     graph_blocks: int | None = None
     capacity: Capacity | None = None
