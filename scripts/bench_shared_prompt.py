@@ -3,7 +3,8 @@
     STANDIN_POISON=0 STANDIN_MEMORY_GIB=70 python scripts/bench_shared_prompt.py [steps] [retrieval]
 
 One engine serves both in turns, on a seeded random bfloat16 model of Qwen3-1.7B's shape. It runs in the
-caller's process, so the caller's Python and the engine's take turns too. It takes about 70 GiB.
+caller's process, so the caller's Python and the engine's take turns too. Figures are of the median run.
+It takes about 70 GiB.
 """
 
 import argparse
@@ -42,6 +43,7 @@ LIMITS = {
     "kv_cache_config": {"enable_block_reuse": False, "max_tokens": 290_000},
 }
 KINDS = {"own attention": False, "shared prompt": True}
+ARRIVALS = {"in waves": True, "one for each answer": False}
 
 
 def attending(llm, shares):
@@ -96,15 +98,20 @@ def step_ms(llm, requests, width, prompt):
 
 
 def steps(llm):
-    yield "| Requests × width × prompt | Own attention, ms | Shared prompt, ms | Speed-up | Its wait, ms |"
+    from tensorrt_llm_ext.seams.forward import FILLING_INPUTS
+
+    yield "| Shape | Own attention, ms | Shared prompt, ms | Speed-up | Its wait, ms | Less beam_inputs, ms |"
     for shape in STEPS:
         runs = collections.defaultdict(list)
-        for shares in [*KINDS.values()] * RUNS:
-            with attending(llm, shares):
-                runs[shares].append(step_ms(llm, *shape))
-        (own, _), (ours, wait) = (np.median(each, axis=0) for each in runs.values())
+        for _ in range(RUNS):
+            for shares in KINDS.values():
+                with attending(llm, shares):
+                    runs[shares].append(step_ms(llm, *shape))
+            with mock.patch.object(FILLING_INPUTS, "handlers", ()):
+                runs["row by row"].append(step_ms(llm, *shape))
+        (own, _), (ours, wait), (by_row, _) = (np.median(each, axis=0) for each in runs.values())
         name = " × ".join(f"{size:,}" for size in shape)
-        yield f"| {name} | {own:.2f} | {ours:.2f} | {own / ours:.2f}× | {wait:.2f} |"
+        yield f"| {name} | {own:.2f} | {ours:.2f} | {own / ours:.2f}× | {wait:.2f} | {by_row:.2f} |"
 
 
 def retrieve(llm, params, count, in_waves=True):
@@ -151,18 +158,22 @@ def retrieval(llm):
                     retrieve(llm, params, AT_A_TIME)
                 kernels = sum(event.device_time_total for event in profile.key_averages()) / 1e3 / AT_A_TIME
                 yield f"{kind}: {kernels:.1f} ms of kernels for each request"
-                for arrival, in_waves in (("in waves", True), ("one for each answer", False)):
-                    with timing(parts, time.thread_time) as seconds:
-                        began, working = time.perf_counter(), time.thread_time()
-                        latencies, _ = retrieve(llm, params, count, in_waves)
-                        total, seconds["caller"] = time.perf_counter() - began, time.thread_time() - working
-                    yield (
-                        f"  {arrival}: {count / total:.1f} requests/s, "
-                        f"p99 {1e3 * np.percentile(latencies, 99):.0f} ms; processor ms for each request: "
-                        + ", ".join(
-                            f"{label} {1e3 * each / count:.1f}" for label, each in sorted(seconds.items())
-                        )
-                    )
+        for arrival, in_waves in ARRIVALS.items():
+            runs = collections.defaultdict(list)
+            for kind, shares in [*KINDS.items()] * RUNS:
+                with attending(llm, shares), timing(parts, time.thread_time) as seconds:
+                    began, working = time.perf_counter(), time.thread_time()
+                    latencies, _ = retrieve(llm, params, count, in_waves)
+                    total, seconds["caller"] = time.perf_counter() - began, time.thread_time() - working
+                runs[kind].append(
+                    (count / total, 1e3 * np.percentile(latencies, 99), sorted(seconds.items()))
+                )
+            for kind, found in runs.items():
+                rate, p99, seconds = sorted(found)[RUNS // 2]
+                yield (
+                    f"{arrival}, {kind}: {rate:.1f} requests/s, p99 {p99:.0f} ms; CPU ms for each request: "
+                    + ", ".join(f"{label} {1e3 * each / count:.1f}" for label, each in seconds)
+                )
 
 
 @contextlib.contextmanager

@@ -91,8 +91,11 @@ class Trellis:
         tokens, sources, totals = (found[:, field].T for field in (news.TOKEN, news.SOURCE, news.SCORE))
         totals, ends = totals.view(np.float32), (np.arange(len(beams)), lasts)
         tokens[ends], sources[ends], totals[ends] = last_tokens, last_sources, last_totals
-        rows = zip(tokens.tolist(), sources.tolist(), totals.tolist(), lengths, strict=True)
-        return [Path(tokens[:end], sources[:end], totals[:end]) for tokens, sources, totals, end in rows]
+        paths = list(map(Path, tokens.tolist(), sources.tolist(), totals.tolist()))
+        for index in np.flatnonzero(lasts < len(found) - 1).tolist():
+            for column in paths[index]:
+                del column[lengths[index] :]
+        return paths
 
     def best_so_far(self) -> list[Hypothesis]:
         """Finished and live hypotheses together, best first."""

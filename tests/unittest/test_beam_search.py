@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -198,10 +199,12 @@ def test_many_stop_tokens_give_what_a_list_of_them_gives(batch, stops, narrows):
     """Ids outside the vocabulary make them many, and end nothing."""
     seed, options, max_tokens = batch[0]
     options = dataclasses.replace(options, width_schedule=(options.width, 1, 2) if narrows else ())
-    few, many = (
-        run([(seed, dataclasses.replace(options, stop_token_ids=ids), max_tokens), *batch[1:]])
-        for ids in (tuple(stops), (*stops, *range(VOCAB, VOCAB + 300)))
-    )
+    # Many always take the step in torch, whose last bits differ from those of Triton's.
+    with mock.patch("tensorrt_llm_ext.kernels.beam_step.TritonStep.takes", return_value=False):
+        few, many = (
+            run([(seed, dataclasses.replace(options, stop_token_ids=ids), max_tokens), *batch[1:]])
+            for ids in (tuple(stops), (*stops, *range(VOCAB, VOCAB + 300)))
+        )
     assert many[0].masked_endings and many[0].candidates_per_beam == 2
     assert [search.outputs() for search in many] == [search.outputs() for search in few]
 

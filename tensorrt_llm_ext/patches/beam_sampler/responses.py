@@ -42,13 +42,14 @@ def with_hypotheses(request: Request, response: Response) -> Response | None:
     if (search := request.ext.search) is None:
         return response
     result, count = response.result, search.options.returned
+    wants_logprobs = search.options.logprobs is not None
     result.generation_logits, sent = None, request.ext.streamed_length
     if result.is_final:
-        unstarted = BeamOutput([], [], 0.0, None if search.options.logprobs is None else [], Ending.NONE)
+        unstarted = BeamOutput([], [], 0.0, [] if wants_logprobs else None, Ending.NONE)
         outputs = search.outputs() or [unstarted] * count
         if request.streaming:  # it has begun every output, and so must end each
             outputs += outputs[-1:] * (count - len(outputs))
-        logprobs = [_logprobs(output, sent) for output in outputs]
+        logprobs = [_logprobs(output, sent) for output in outputs] if wants_logprobs else None
         result.finish_reasons = [
             _reason(search, output.ending, output.token_ids[-1] if output.token_ids else None)
             for output in outputs
@@ -61,14 +62,14 @@ def with_hypotheses(request: Request, response: Response) -> Response | None:
             return None
         request.ext.streamed_length = length
         outputs = [search.prefix(length)] * count
-        logprobs = [_logprobs(outputs[0], sent)] * count
+        logprobs = [_logprobs(outputs[0], sent)] * count if wants_logprobs else None
         result.finish_reasons = [names.FinishReason.NOT_FINISHED] * count
 
     with_prompt = search.options.include_prompt and not request.streaming
     prompt = result.ext_prompt = request.get_tokens(0)[: search.prompt_len] if with_prompt else []
     result.output_token_ids = [prompt + output.token_ids for output in outputs]
     result.cum_log_probs = [output.cumulative_logprob for output in outputs]
-    result.log_probs = None if search.options.logprobs is None else logprobs
+    result.log_probs = logprobs
     return response
 
 
