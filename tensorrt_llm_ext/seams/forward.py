@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .hooks import Hook, within, wraps
-from .inputs import FILL, Filled, Filling, filling_of
+from .inputs import FILL, Filled, Filling
 from .scopes import Scope
 from .source import CACHE, ENGINE, EXECUTOR, Site, SourceTree
 from .state import EngineState, current
@@ -73,8 +72,12 @@ def run_pass(
 @wraps(FILL, PREPARING_INPUTS, FILLING_INPUTS)
 def _prepare_inputs(prepare: Callable[..., Filled], engine: ModelEngine, *args: Any, **kwargs: Any) -> Filled:
     with within(PREPARING_INPUTS, engine):
-        for handler in FILLING_INPUTS.handlers if engine.ext.searches else ():
-            return handler(engine, filling_of(functools.partial(prepare, *args, **kwargs), *args, **kwargs))
+        for handler in FILLING_INPUTS.handlers:
+            if engine.ext.searches:
+                batch = args[0] if args else kwargs["scheduled_requests"]
+                metadata = args[2] if len(args) > 2 else kwargs["attn_metadata"]
+                sampled = args[4] if len(args) > 4 else kwargs.get("new_tensors_device")
+                return handler(engine, Filling(lambda: prepare(*args, **kwargs), batch, metadata, sampled))
         return prepare(*args, **kwargs)
 
 

@@ -56,19 +56,6 @@ class Filling(NamedTuple):
     sampled: DeviceTensors | None
 
 
-def filling_of(
-    fill: Callable[[], Filled],
-    scheduled_requests: Batch,
-    kv_cache_manager: object,
-    attn_metadata: Metadata,
-    spec_metadata: object = None,
-    new_tensors_device: DeviceTensors | None = None,
-    *_: object,
-    **__: object,
-) -> Filling:
-    return Filling(fill, scheduled_requests, attn_metadata, new_tensors_device)
-
-
 def holds_only_tokens(engine: ModelEngine, requests: Iterable[Request]) -> bool:
     """Adapters, images and the padding of `torch.compile` are all worked out from the rows that are read."""
     args = engine.llm_args

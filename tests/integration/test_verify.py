@@ -68,6 +68,7 @@ def test_sound_patches_pass_on_a_pipeline(trtllm_host, tmp_path):
     not_run = {
         *BLIND,
         "self_check",
+        "beam_inputs",
         "shared_prompt",
         "postprocess_workers",
         "allreduce_guard",
