@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -19,10 +20,13 @@ from tests.standin.handover import SERVER
 
 from ..hosts import ROOT, gpu_count
 
+_STARTING = threading.Lock()  # benchmarks start their engines from several threads
+
 
 def environment():
     """What to add to an interpreter's environment. Nothing on a GPU, whose driver doesn't survive a fork."""
-    return {} if gpu_count() else {SERVER: f"{_server()[0].name}/socket"}
+    with _STARTING:
+        return {} if gpu_count() else {SERVER: f"{_server()[0].name}/socket"}
 
 
 def family(pid):
