@@ -231,7 +231,8 @@ def main():
     parts = ["plain"] if args.plain_only else np.atleast_1d(args.parts).tolist()
     model = MODELS[args.model]
     if args.layers:
-        settings = model.config.to_dict() | {"num_hidden_layers": args.layers, "layer_types": None}
+        settings = model.config.to_dict() | {"num_hidden_layers": args.layers}
+        settings.pop("layer_types", None)
         model = model._replace(config=type(model.config)(**settings))
     names = list(dict.fromkeys(name for part in parts for name in NEEDS[part]))
     if args.host != "wheel" and args.model != "small" and "upstream, width 8" in names:
