@@ -1,8 +1,8 @@
-"""Whole engines with shared-prompt attention, beside the same engine on its own attention alone.
+"""A whole engine on wide beams, beside itself without shared-prompt attention, and without `beam_inputs`.
 
     STANDIN_POISON=0 STANDIN_MEMORY_GIB=70 python scripts/bench_shared_prompt.py [steps] [retrieval]
 
-One engine serves both in turns, on a seeded random bfloat16 model of Qwen3-1.7B's shape. It runs in the
+One engine serves all in turns, on a seeded random bfloat16 model of Qwen3-1.7B's shape. It runs in the
 caller's process, so the caller's Python and the engine's take turns too. Figures are of the median run.
 It takes about 70 GiB.
 """
@@ -42,14 +42,20 @@ LIMITS = {
     "cuda_graph_config": {"batch_sizes": [8]},
     "kv_cache_config": {"enable_block_reuse": False, "max_tokens": 290_000},
 }
-KINDS = {"own attention": False, "shared prompt": True}
+KINDS = ("without shared_prompt", "whole", "without beam_inputs")
 ARRIVALS = {"in waves": True, "one for each answer": False}
 
 
-def attending(llm, shares):
+def serving(llm, kind):
+    from tensorrt_llm_ext.seams.forward import FILLING_INPUTS
+
     state = llm._executor.engine.ext
     assert state.sharing, "this engine has no shared-prompt attention"
-    return mock.patch.object(state, "sharing", state.sharing if shares else None)
+    return {
+        "without shared_prompt": mock.patch.object(state, "sharing", None),
+        "whole": contextlib.nullcontext(),
+        "without beam_inputs": mock.patch.object(FILLING_INPUTS, "handlers", ()),
+    }[kind]
 
 
 @contextlib.contextmanager
@@ -98,20 +104,16 @@ def step_ms(llm, requests, width, prompt):
 
 
 def steps(llm):
-    from tensorrt_llm_ext.seams.forward import FILLING_INPUTS
-
-    yield "| Shape | Own attention, ms | Shared prompt, ms | Speed-up | Its wait, ms | Less beam_inputs, ms |"
+    yield f"| ms of a step (and of the CPU in it) | {' | '.join(KINDS)} | Speed-up by shared_prompt |"
     for shape in STEPS:
         runs = collections.defaultdict(list)
-        for _ in range(RUNS):
-            for shares in KINDS.values():
-                with attending(llm, shares):
-                    runs[shares].append(step_ms(llm, *shape))
-            with mock.patch.object(FILLING_INPUTS, "handlers", ()):
-                runs["row by row"].append(step_ms(llm, *shape))
-        (own, _), (ours, wait), (by_row, _) = (np.median(each, axis=0) for each in runs.values())
+        for kind in KINDS * RUNS:
+            with serving(llm, kind):
+                runs[kind].append(step_ms(llm, *shape))
+        medians = [np.median(each, axis=0) for each in runs.values()]
         name = " × ".join(f"{size:,}" for size in shape)
-        yield f"| {name} | {own:.2f} | {ours:.2f} | {own / ours:.2f}× | {wait:.2f} | {by_row:.2f} |"
+        cells = " | ".join(f"{step:.2f} ({step - wait:.2f})" for step, wait in medians)
+        yield f"| {name} | {cells} | {medians[0][0] / medians[1][0]:.2f}× |"
 
 
 def retrieve(llm, params, count, in_waves=True):
@@ -152,16 +154,16 @@ def retrieval(llm):
             _, found = retrieve(llm, params, AT_A_TIME)
         assert len(set(map(tuple, found))) == width and (items == found[-1]).all(axis=1).any()
         yield f"\nwidth {width}; operations that wait for the device: {sorted(places) or 'none'}"
-        for kind, shares in KINDS.items():
-            with attending(llm, shares):
+        for kind in KINDS[:2]:
+            with serving(llm, kind):
                 with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
                     retrieve(llm, params, AT_A_TIME)
                 kernels = sum(event.device_time_total for event in profile.key_averages()) / 1e3 / AT_A_TIME
                 yield f"{kind}: {kernels:.1f} ms of kernels for each request"
         for arrival, in_waves in ARRIVALS.items():
             runs = collections.defaultdict(list)
-            for kind, shares in [*KINDS.items()] * RUNS:
-                with attending(llm, shares), timing(parts, time.thread_time) as seconds:
+            for kind in KINDS * RUNS:
+                with serving(llm, kind), timing(parts, time.thread_time) as seconds:
                     began, working = time.perf_counter(), time.thread_time()
                     latencies, _ = retrieve(llm, params, count, in_waves)
                     total, seconds["caller"] = time.perf_counter() - began, time.thread_time() - working
