@@ -21,8 +21,8 @@ from .token_ids import as_ids, as_list, check_in_vocabulary, end_id
 
 #: A smaller automaton, of about 100 KB at most, is quicker to send than to map.
 _EDGES_TO_SHARE = 8192
-#: From this width on, NumPy's calls cost less than a loop over the beams.
-_WIDE = 24
+#: From this width on, NumPy's calls cost less than a loop over the beams, unless states have many edges.
+_WIDE, _MANY_EDGES = 24, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +158,8 @@ class StateMachine(Recipe):
 
 def walking(automata: Sequence[Automaton], context: Context) -> Rule:
     """Allows what the sum of some automata allows."""
-    return (_Walking if context.beam_width < _WIDE else _WalkingWide)(automata, context)
+    is_sparse = all(len(each.tokens) < _MANY_EDGES * len(each.ends) for each in automata)
+    return (_WalkingWide if is_sparse and context.beam_width >= _WIDE else _Walking)(automata, context)
 
 
 class _Walking(Rule):

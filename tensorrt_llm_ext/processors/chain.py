@@ -30,6 +30,7 @@ class Chain:
         self.plan = plan
         self.search = search
         self.runs_user_code = any(recipe.runs_user_code for recipe in plan.recipes)
+        self.may_fail_alone = self.runs_user_code or any(recipe.may_fail_alone for recipe in plan.recipes)
         #: The generated tokens that it has been told of.
         self.length = 0
         self.live_beams = 1

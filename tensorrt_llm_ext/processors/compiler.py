@@ -39,7 +39,7 @@ class Spec(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    #: At the grammar's start, to be copied.
+    #: At the grammar's start.
     start: Matcher
     reach: Reach
     regex_states: RegexStates | None

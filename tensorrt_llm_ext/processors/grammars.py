@@ -21,6 +21,8 @@ class Constraint(Recipe):
     """It is compiled at submit, and travels to the engine's ranks with the result."""
 
     can_finish = True
+    # llguidance's limits are for each lexer, and a rank spreads its masks over lexers by its own clock.
+    may_fail_alone = True
 
     def __init__(self, spec: Spec) -> None:
         if not isinstance(spec.text, str):

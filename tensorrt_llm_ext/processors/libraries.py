@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     import tokenizers
     import xgrammar
 
-    #: By lane, a matcher at the grammar's start.
-    _Starts = Callable[[int], llguidance.LLMatcher]
-
 Library = Literal["xgrammar", "llguidance"]
 Syntax = Literal["regex", "json", "compact json", "any json", "ebnf", "lark", "structural tag"]
 #: Which added tokens count as text. In Lark those in angle brackets don't: it has a syntax to name them.
@@ -38,6 +35,8 @@ _LONGEST_REASON = 1000
 _MOST_PATHS = 20
 #: What llguidance takes to read a token again, and the longest that the loop waits for it to build a lexer.
 _SECONDS_PER_TOKEN, _SECONDS_PER_LEXER = 4e-6, 0.05
+#: Of all grammars, the lexers beyond the first. One can grow to 100 MB.
+_KEPT_LANES = 16
 _SPECIAL = b"\xff"  # how llguidance marks a token that is not text
 
 
@@ -70,6 +69,9 @@ class Matcher(Protocol):
     tokens_per_replay: float
     #: A grammar's matchers may work at the same time only if they are in different lanes.
     lane: int
+
+    def for_request(self) -> Matcher:
+        """A copy of one at the grammar's start, which no earlier request's failure affects."""
 
     def copy(self) -> Matcher: ...
 
@@ -249,33 +251,55 @@ class _Speller:
         return {piece: token for token, piece in enumerate(self.tokens)}
 
 
-class _Llguidance:
-    """Copies, even by `deep_copy`, share a lexer and hold its lock through a whole mask. So each lane has the
-    grammar built anew, and a matcher gets there by reading its tokens again."""
+class _Lexer:
+    """A grammar as llguidance has built it. Copies of its matcher, even by `deep_copy`, share its states and
+    their limit, and hold its lock through a whole mask."""
 
-    def __init__(
-        self, native: llguidance.LLMatcher, starts: _Starts | None, lane: int, tokens: list[int]
-    ) -> None:
-        self.native, self._starts, self.lane, self._tokens = native, starts, lane, tokens
+    def __init__(self, tokenizer: llguidance.LLTokenizer, definition: str) -> None:
+        import llguidance
+
+        began, self._grammar = time.thread_time(), (tokenizer, definition)
+        self.start = llguidance.LLMatcher(tokenizer, definition, log_level=0)
+        self.is_quick_to_build = time.thread_time() - began < _SECONDS_PER_LEXER
+        #: One that has met its limit fails every later request.
+        self.has_failed = False
+
+    def again(self) -> _Lexer:
+        return _Lexer(*self._grammar)
+
+
+@functools.lru_cache(_KEPT_LANES)
+def _in_lane(first: _Lexer, lane: int) -> _Lexer:
+    return first.again()
+
+
+class _Llguidance:
+    """Each lane has a lexer of its own, and a matcher gets there by reading its tokens again."""
+
+    def __init__(self, native: llguidance.LLMatcher, first: _Lexer, lane: int, tokens: list[int]) -> None:
+        self.native, self._first, self.lane, self._tokens = native, first, lane, tokens
         self.tokens_per_replay = _llguidance_tokens_per_replay()
 
     @classmethod
     def start(cls, tokenizer: llguidance.LLTokenizer, definition: str) -> _Llguidance:
-        import llguidance
-
-        starts = functools.cache(lambda _: llguidance.LLMatcher(tokenizer, definition, log_level=0))
-        began, native = time.thread_time(), starts(0).deep_copy()
-        matcher = cls(native, starts if time.thread_time() - began < _SECONDS_PER_LEXER else None, 0, [])
+        lexer = _Lexer(tokenizer, definition)
+        matcher = cls(lexer.start.deep_copy(), lexer, 0, [])
         matcher._raise_if_broken()
         return matcher
 
+    def for_request(self) -> Matcher:
+        if self._first.has_failed:
+            self._first = self._first.again()
+            self.native = self._first.start.deep_copy()
+        return self.copy()
+
     def copy(self) -> Matcher:
-        return _Llguidance(self.native.deep_copy(), self._starts, self.lane, self._tokens.copy())
+        return _Llguidance(self.native.deep_copy(), self._first, self.lane, self._tokens.copy())
 
     def change_lane(self, lane: int, seconds: float) -> bool:
-        if not self._starts or len(self._tokens) * _SECONDS_PER_TOKEN > seconds:
+        if not self._first.is_quick_to_build or len(self._tokens) * _SECONDS_PER_TOKEN > seconds:
             return False
-        native = self._starts(lane).deep_copy()
+        native = (_in_lane(self._first, lane) if lane else self._first).start.deep_copy()
         if has_arrived := native.consume_tokens(self._tokens):
             self.native, self.lane = native, lane
         return has_arrived
@@ -303,6 +327,7 @@ class _Llguidance:
 
     def _raise_if_broken(self) -> None:
         if self.native.is_error():
+            self._first.has_failed = True
             raise ValueError(brief(self.native.get_error()))
 
 
@@ -329,6 +354,8 @@ class _Xgrammar:
         for token in self._tokens:
             other.accept(token)
         return other
+
+    for_request = copy
 
     def change_lane(self, lane: int, seconds: float) -> bool:
         self.lane = lane

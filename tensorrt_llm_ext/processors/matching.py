@@ -44,7 +44,7 @@ class Matching(Rule, Generic[S]):
         #: uint8 [bytes] each: the tokens that end the text, and those that may be part of it.
         self._ending, self._text = np.packbits(flags, axis=1, bitorder="little")
         #: Per group. None after the end token, which only `ignore_eos` gets past: that constrains nothing.
-        self._matchers: list[Matcher | None] = [grammar.start.copy()]
+        self._matchers: list[Matcher | None] = [grammar.start.for_request()]
         self._positions: list[Position[S] | None] = [
             (states.key(states.start), states.start, None) if states and states.start else None
         ]

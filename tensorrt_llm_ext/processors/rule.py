@@ -90,6 +90,8 @@ class Recipe(abc.ABC):
     scores = Scores.LOGITS
     #: Whether it runs the user's code, which may raise, write anything, or differ from rank to rank.
     runs_user_code = False
+    #: Whether it may fail on one rank alone, though its edits are the same on all.
+    may_fail_alone = False
     #: Whether it only shifts scores or holds back the end.
     is_mild = False
     #: Whether it can declare a text complete.

@@ -1,12 +1,15 @@
 """Processors, penalties and grammars under tensor and pipeline parallelism."""
 
+import itertools
 import math
 import re
+from unittest import mock
 
 import pytest
 
+from tensorrt_llm_ext.processors import Grammar, libraries
 from tests.harness import models, oracle
-from tests.harness.requests import Request
+from tests.harness.requests import Request, generate
 
 from . import processor_samples as samples
 from .processor_samples import HISTORY_MASK
@@ -62,6 +65,30 @@ def test_the_first_ranks_edits_hold(engines, trtllm_host, ranks):
     oracle.assert_matches(
         "llama", requests, engines.get(trtllm_host, **ranks).generate(requests), **HISTORY_MASK
     )
+
+
+def with_a_lexer_that_fails(llm, requests):
+    """This process is the first rank alone."""
+    mask, calls = libraries._Llguidance.mask, itertools.count()
+
+    def fails_later(matcher):
+        if next(calls) == 11:
+            raise ValueError("too many states")
+        return mask(matcher)
+
+    with mock.patch.object(libraries._Llguidance, "mask", fails_later):
+        return generate(llm, requests)
+
+
+def test_a_grammar_that_fails_on_one_rank_ends_its_request_on_all(engines, trtllm_host):
+    if trtllm_host == "fork":
+        pytest.skip("a fork has its own copy of the module that is made to fail")
+    guided = Request(models.prompt(0), 4, max_tokens=20, logits_processor=Grammar("start: /[a-z]{60}/"))
+    beside = Request(models.prompt(1), 2, max_tokens=20, ignore_eos=True)
+    engine = engines.get(trtllm_host, tensor_parallel_size=2)
+    failed, answer = engine.call(with_a_lexer_that_fails, [guided, beside])
+    assert "too many states" in failed.error
+    oracle.assert_matches("llama", [beside], [answer])
 
 
 @pytest.mark.covers("penalties")

@@ -22,6 +22,8 @@ from tensorrt_llm_ext.processors import (
     plan,
     step,
 )
+from tensorrt_llm_ext.vocabulary import Vocabulary
+from tests.harness import models
 
 from .moving_beams import END, SIZE, Beams, walk
 
@@ -350,6 +352,22 @@ def test_matchers_that_share_a_lexer_share_a_thread(vocabulary, monkeypatch, to_
     assert start.accept(vocabulary.pieces.index(b"a"))
     shares = masks._shares([start.copy() for _ in range(4)], 2, to_mask)
     assert [[matcher.lane for matcher in share] for share in shares] == [[i] * n for i, n in enumerate(sizes)]
+
+
+def test_a_lexer_that_has_met_its_limit_fails_no_later_request():
+    vocabulary = Vocabulary(models.tokenizer("smollm2"))
+    grammar, chance = p.Grammar(r"start: /[a-zA-Z ]*[a-m][a-zA-Z ]{20}\./"), random.Random(0)
+
+    def failures_of(beams):
+        logits = torch.zeros(beams.width, len(vocabulary.pieces))
+        if not (failures := step.run(logits, [(beams.chain, 0)])):
+            beams.move([(0, chance.choice(logits[0].isfinite().nonzero().flatten().tolist()))])
+        return failures
+
+    first = Beams([grammar], 1, vocabulary)
+    (message,) = next(filter(None, (failures_of(first) for _ in range(500)))).values()
+    assert "lexer" in message
+    assert not failures_of(Beams([grammar], 1, vocabulary))
 
 
 def test_a_forced_mask_is_kept_only_for_its_last_token(vocabulary):

@@ -78,7 +78,7 @@ def _edit(executor: Executor, logits: torch.Tensor, rows: list[tuple[Request, in
     if not jobs:
         return
     failures = step.run(logits, jobs)
-    if executor.dist.mapping.tp_size > 1 and any(chain.runs_user_code for chain, _ in jobs):
+    if executor.dist.mapping.tp_size > 1 and any(chain.may_fail_alone for chain, _ in jobs):
         failures = _agree_with_other_ranks(executor.dist, logits, jobs, failures)
     for index, message in failures.items():
         executor.ext.next_results().failures[request_ids[index]] = message
@@ -91,11 +91,11 @@ def _edit(executor: Executor, logits: torch.Tensor, rows: list[tuple[Request, in
 def _agree_with_other_ranks(
     dist: Communicator, logits: torch.Tensor, jobs: list[step.Job], failures: dict[int, str]
 ) -> dict[int, str]:
-    """Each tensor-parallel rank ran the user's code. Any rank's failure counts, and rank 0's edits hold."""
-    spans = [range(row, row + chain.width_now) for chain, row in jobs if chain.runs_user_code]
-    with torch.inference_mode():
-        index = row_index(spans, logits.device)
-        logits[index] = names.allgather(logits[index], dist.mapping, dim=0)[: len(index)]
+    """Each tensor-parallel rank ran the processors. Any rank's failure counts, and rank 0's edits hold."""
+    if spans := [range(row, row + chain.width_now) for chain, row in jobs if chain.runs_user_code]:
+        with torch.inference_mode():
+            index = row_index(spans, logits.device)
+            logits[index] = names.allgather(logits[index], dist.mapping, dim=0)[: len(index)]
     agreed: dict[int, str] = {}
     for of_rank in reversed(dist.tp_allgather(failures)):
         agreed |= of_rank
