@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .scopes import Swapped, shadowed
@@ -26,23 +26,34 @@ _FILL_IN_FULL = Site(
     ("scheduled_requests", "kv_cache_manager", "attn_metadata", "spec_metadata", "new_tensors_device"),
     ("input_ids", "position_ids", "num_cached_tokens_per_seq", "num_generation_tokens", "prepare"),
 )
-#: All that it may set, but on the metadata of speculative decoding. Anything else might be for each row.
-_KNOWN_TO_BE_SET = {
+#: All that it may set, use of the attention metadata, or give the model. Anything else might be for each row.
+_KNOWN = {
     *("seq_lens", "prompt_lens", "request_ids", "kv_cache_params", "kv_cache_manager", "beam_width"),
     *("num_contexts", "num_chunked_ctx_requests", "padded_num_tokens", "all_rank_num_tokens"),
+    *("is_cuda_graph", "prepare", "update_helix_param"),
     *("cached_tokens", "py_batch_idx", "py_multimodal_data", "has_previous_device_draft"),
     *("previous_request_ids", "previous_kv_lens_offsets_cuda", "previous_pos_id_offsets_cuda"),
+    *("attn_metadata", "input_ids", "position_ids", "inputs_embeds", "multimodal_params", "lora_params"),
+    *("spec_metadata", "mm_token_indices", "text_token_indices"),
 }
 
 
 def are_filled_as_known(tree: SourceTree) -> bool:
-    if (function := tree.find(FILL.target)) is None or not tree.has(_FILL_IN_FULL):
-        return False
-    return all(
-        node.attr in _KNOWN_TO_BE_SET or ast.unparse(node.value) == "spec_metadata"
-        for node in ast.walk(function)
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-    )
+    function = tree.find(FILL.target)
+    return function is not None and tree.has(_FILL_IN_FULL) and _KNOWN.issuperset(_effects(function))
+
+
+def _effects(function: ast.AST) -> Iterator[object]:
+    for node in ast.walk(function):
+        match node:
+            case ast.Attribute(ast.Name("spec_metadata")):  # an engine with beams has none
+                pass
+            case ast.Attribute(ast.Name("attn_metadata"), name) | ast.Attribute(_, name, ast.Store()):
+                yield name
+            case ast.Subscript(ast.Name("inputs"), key):
+                yield getattr(key, "value", None)
+            case ast.Dict(keys):
+                yield from (getattr(key, "value", None) for key in keys)
 
 
 class Filling(NamedTuple):
@@ -68,6 +79,7 @@ def fill_for_heads(
     engine: ModelEngine, filling: Filling, heads: list[Request], counts: list[int]
 ) -> tuple[torch.Tensor, torch.Tensor, dict[str, object]]:
     """Each head stands for so many generation rows. The metadata gets them all, and is left unprepared.
+    All of a request's rows then have its own id.
 
     Gives the tokens [prompts' tokens + heads], their positions [1, the same] and the model's other arguments.
     """
@@ -80,8 +92,8 @@ def fill_for_heads(
     metadata.request_ids = repeated(metadata.request_ids, each)
     metadata.prompt_lens = repeated(metadata.prompt_lens, each)
     past.num_cached_tokens_per_seq = repeated(past.num_cached_tokens_per_seq, each)
-    if not metadata.is_cuda_graph:  # a graph's were set when it was captured
-        metadata.seq_lens = metadata.seq_lens.repeat_interleave(torch.tensor(each))
+    if not metadata.is_cuda_graph:  # a graph's are set already; `repeat_interleave` would wake threads
+        metadata.seq_lens = torch.from_numpy(metadata.seq_lens.numpy().repeat(each))
     vars(engine)["iter_states"]["num_generation_tokens"] += sum(counts) - len(heads)
     del others["attn_metadata"]  # it holds the cache, which must be free to go
     return others.pop("input_ids"), others.pop("position_ids"), others

@@ -6,6 +6,7 @@ import pytest
 
 from tests.harness import Request, models, oracle, tree, variants
 
+from .engine_state import count_of
 from .test_mixed_widths import record_passes
 
 SMALL = {"max_beam_width": 4, "max_batch_size": 4, "cuda_graph_config": {"batch_sizes": [4]}}
@@ -47,7 +48,9 @@ def test_beams_outgrow_a_layers_sliding_window(trtllm_host, engines):
 
 def test_each_beam_gets_its_requests_mrope_positions(trtllm_host, engines):
     batch = mixed([variants.image_prompt(side, side) for side in (2, 3, 4)])
-    answers = engines.get(trtllm_host, variants.qwen2_vl(), **SMALL).generate(batch)
+    engine = engines.get(trtllm_host, variants.qwen2_vl(), **SMALL)
+    answers = engine.generate(batch)
+    assert not engine.call(count_of, "steps.beam_inputs")
     assert [answer.tokens for answer in answers] == list(map(variants.expected_with_image, batch))
 
 

@@ -235,3 +235,22 @@ def test_routes_that_have_left_the_server_cost_only_request_fields(copy):
     later.the_protocol_is_a_package(copy)
     later.a_router_has_the_completions(copy)
     assert status(copy).named(State.UNSUPPORTED) == ["request_fields"]
+
+
+@needs_source
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "self.by_row = position_ids",
+        "inputs['by_row'] = position_ids",
+        "inputs.update({'by_row': position_ids})",
+        "attn_metadata.by_row[:8].copy_(position_ids)",
+        "attn_metadata.set_rows(position_ids)",
+    ],
+)
+def test_inputs_that_may_hold_more_for_each_row_are_left_to_upstream(copy, statement):
+    assert status(copy)["beam_inputs"].state is State.APPLIED
+    anchor = r"^        previous_batch_len = len\(previous_batch_indices\)\n"
+    copy.replace(f"{EXECUTOR}model_engine.py", (anchor, rf"\g<0>        {statement}\n"))
+    found = status(copy)
+    assert found["beam_inputs"].state is State.NOT_NEEDED and not found.named(State.UNSUPPORTED)
