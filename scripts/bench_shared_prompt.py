@@ -29,7 +29,7 @@ from tests.harness.requests import Request, generate, sampling_params
 
 #: (requests, width, prompt)
 STEPS = [(16, 4, 512), (16, 8, 2048), (8, 32, 1024), (4, 128, 4096)]
-NEW_TOKENS, RUNS = 32, 3
+NEW_TOKENS, STEP_RUNS, RUNS = 32, 7, 3
 #: Retrieval: a million ids of four tokens, each from a codebook of its own.
 ITEMS, CODES, ID_TOKENS, PROMPT, AT_A_TIME = 1_000_000, 256, 4, 1024, 16
 #: By width, how many requests are timed.
@@ -107,7 +107,7 @@ def steps(llm):
     yield f"| ms of a step (and of the CPU in it) | {' | '.join(KINDS)} | Speed-up by shared_prompt |"
     for shape in STEPS:
         runs = collections.defaultdict(list)
-        for kind in KINDS * RUNS:
+        for kind in KINDS * STEP_RUNS:
             with serving(llm, kind):
                 runs[kind].append(step_ms(llm, *shape))
         medians = [np.median(each, axis=0) for each in runs.values()]
