@@ -18,7 +18,7 @@ def main():
     axes.bar_label(bars, [f"{speed_up}×" for _, speed_up in rows], padding=3)
     axes.axvline(1, color="0.3", linewidth=0.8)
     axes.invert_yaxis()
-    axes.set(xscale="log", xlim=(0.7, 1.3 * max(speed_ups)), xlabel="Speed-up of a whole engine on an H100")
+    axes.set(xscale="log", xlim=(0.7, 1.3 * max(speed_ups)), xlabel="Speed-up of a whole engine, slower CPU")
     axes.set_xticks([1, 2, 4], ["1×", "2×", "4×"])
     axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
