@@ -7,10 +7,9 @@ import pytest
 
 from tests.harness import Request, models, oracle, tree
 
-from .engine_state import count_of
+from .engine_state import executor_of
 from .test_mixed_widths import record_passes
 
-STEPS = "steps.beam_inputs"
 #: Long enough to take an engine past its first passes, of which some are read in full.
 WARM_UP = [Request(models.prompt(0), 2, max_tokens=50, ignore_eos=True)]
 #: They end at different steps, cross a block's edge, and leave graphs with and without padding.
@@ -66,24 +65,28 @@ def test_the_inputs_are_those_of_upstream_which_reads_every_row(trtllm_host, eng
     assert graphs or read.count(0) > len(read) / 2
 
 
+def steps_by_request(llm):
+    return executor_of(llm).ext.counts["steps.beam_inputs"]
+
+
 def test_plain_requests_are_left_to_upstream(trtllm_host, engines):
     engine, plain = engines.get(trtllm_host), [Request(models.prompt(seed)) for seed in range(3)]
-    before = engine.call(count_of, STEPS)
+    before = engine.call(steps_by_request)
     oracle.assert_matches("llama", plain, engine.generate(plain))
-    assert engine.call(count_of, STEPS) == before
+    assert engine.call(steps_by_request) == before
 
 
 def test_an_engines_first_passes_go_each_way(trtllm_host, engines):
     """So the start-up check also finds a fault in how upstream reads the rows that we seldom leave to it."""
     engine = engines.get(trtllm_host, max_batch_size=1, max_beam_width=2, max_seq_len=64)
     engine.generate([Request(models.prompt(0), 2, max_tokens=10, ignore_eos=True)])
-    assert engine.call(count_of, STEPS) == 6 + tree.passes_after_the_last(trtllm_host)
+    assert engine.call(steps_by_request) == 6 + tree.passes_after_the_last(trtllm_host)
 
 
 @pytest.mark.covers("beam_inputs")
 def test_on_two_ranks(trtllm_host, engines, ranks):
     engine = engines.get(trtllm_host, **ranks)
-    before = engine.call(count_of, STEPS)
+    before = engine.call(steps_by_request)
     oracle.assert_matches("llama", FIRST, engine.generate(FIRST))
     # A pipeline has its tokens on the host.
-    assert (engine.call(count_of, STEPS) > before) == (ranks.get("pipeline_parallel_size", 1) == 1)
+    assert (engine.call(steps_by_request) > before) == (ranks.get("pipeline_parallel_size", 1) == 1)

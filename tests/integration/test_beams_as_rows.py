@@ -6,7 +6,7 @@ import pytest
 
 from tests.harness import Request, models, oracle, tree, variants
 
-from .engine_state import count_of
+from .test_beam_inputs import steps_by_request
 from .test_mixed_widths import record_passes
 
 SMALL = {"max_beam_width": 4, "max_batch_size": 4, "cuda_graph_config": {"batch_sizes": [4]}}
@@ -50,7 +50,7 @@ def test_each_beam_gets_its_requests_mrope_positions(trtllm_host, engines):
     batch = mixed([variants.image_prompt(side, side) for side in (2, 3, 4)])
     engine = engines.get(trtllm_host, variants.qwen2_vl(), **SMALL)
     answers = engine.generate(batch)
-    assert not engine.call(count_of, "steps.beam_inputs")
+    assert not engine.call(steps_by_request)
     assert [answer.tokens for answer in answers] == list(map(variants.expected_with_image, batch))
 
 

@@ -81,8 +81,6 @@ def with_a_lexer_that_fails(llm, requests):
 
 
 def test_a_grammar_that_fails_on_one_rank_ends_its_request_on_all(engines, trtllm_host):
-    if trtllm_host == "fork":
-        pytest.skip("a fork has its own copy of the module that is made to fail")
     guided = Request(models.prompt(0), 4, max_tokens=20, logits_processor=Grammar("start: /[a-z]{60}/"))
     beside = Request(models.prompt(1), 2, max_tokens=20, ignore_eos=True)
     engine = engines.get(trtllm_host, tensor_parallel_size=2)
